@@ -1,0 +1,45 @@
+"""The errors that only a database can cause."""
+
+from stepwell.errors import StepwellError
+
+
+class DatabaseUnavailable(StepwellError):
+    """The database cannot be reached, or takes no writes."""
+
+    code = "database_unavailable"
+
+
+class SchemaMissing(StepwellError):
+    """The database has no Stepwell schema of that name."""
+
+    code = "schema_missing"
+
+
+class SchemaOutdated(StepwellError):
+    """The schema lacks migrations that this version needs."""
+
+    code = "schema_outdated"
+
+
+class SchemaTooNew(StepwellError):
+    """A later version of Stepwell has migrated the schema."""
+
+    code = "schema_too_new"
+
+
+class SchemaAltered(StepwellError):
+    """The schema is not what its migrations made."""
+
+    code = "schema_altered"
+
+
+class StaleEpoch(StepwellError):
+    """The store's epoch has changed since this client or worker opened."""
+
+    code = "stale_epoch"
+
+
+class LocalDatabaseError(StepwellError):
+    """The development database could not be set up, started or stopped."""
+
+    code = "local_database"

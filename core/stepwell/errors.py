@@ -1,0 +1,163 @@
+"""Every error that Stepwell raises. A `code` never changes; a message says what to do."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import attrs
+
+
+@attrs.frozen
+class Failure:
+    """Why an attempt or a run failed, as text, so that it can always be stored.
+
+    `code` is `node_failed` for a node's own failure, and then `type` names the exception.
+    """
+
+    code: str
+    message: str
+    node: str | None = None
+    type: str = ""
+    traceback: str = ""
+
+    def __str__(self) -> str:
+        if self.type:
+            return printable(f"node {self.node!r} raised {self.type}: {self.message}")
+        return printable(self.message)
+
+
+def printable(text: str) -> str:
+    """Escape what a terminal or a log would act on. Line breaks stay, indented."""
+    return "\n    ".join(
+        line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+        for line in text.split("\n")
+    )
+
+
+class StepwellError(Exception):
+    """The base of Stepwell's errors."""
+
+    code: ClassVar[str]
+
+
+class InvalidArgument(StepwellError, ValueError):
+    """An option, a name or an id is not acceptable."""
+
+    code = "invalid_argument"
+
+
+class InvalidFlow(StepwellError):
+    """A flow does not compile. `faults` lists everything that is wrong with it."""
+
+    code = "invalid_flow"
+
+    def __init__(self, flow: str, faults: Sequence[str]) -> None:
+        super().__init__(flow, faults)
+        self.flow = flow
+        self.faults = tuple(faults)
+
+    def __str__(self) -> str:
+        return "\n  - ".join([f"flow {self.flow!r} does not compile:", *self.faults])
+
+
+class InvalidValue(StepwellError, ValueError):
+    """A value does not fit its declared type, or would not come back exactly."""
+
+    code = "invalid_value"
+
+
+class TooLarge(StepwellError):
+    """Something is past a stated limit."""
+
+    code = "too_large"
+
+
+class DecodeError(StepwellError):
+    """Stored data is damaged, or no longer fits the type that reads it."""
+
+    code = "decode_error"
+
+
+class UnknownFlow(StepwellError):
+    """No flow of that name is known."""
+
+    code = "unknown_flow"
+
+
+class UnknownSignal(StepwellError):
+    """The run's flow declares no signal of that name."""
+
+    code = "unknown_signal"
+
+
+class UnknownQuestion(StepwellError):
+    """The run never asked a question with that id."""
+
+    code = "unknown_question"
+
+
+class QuestionClosed(StepwellError):
+    """The question's wait has ended without an answer."""
+
+    code = "question_closed"
+
+
+class AnswerConflict(StepwellError):
+    """The question already has another answer."""
+
+    code = "answer_conflict"
+
+
+class RunNotFound(StepwellError):
+    """The scope has no run of that flow with that id."""
+
+    code = "run_not_found"
+
+
+class StartConflict(StepwellError):
+    """The id belongs to a run with another flow or input."""
+
+    code = "start_conflict"
+
+
+class SignalConflict(StepwellError):
+    """The signal id was used before with another name or value."""
+
+    code = "signal_conflict"
+
+
+class AlreadyTerminal(StepwellError):
+    """The run has ended and takes no more commands."""
+
+    code = "already_terminal"
+
+
+class ResultTimeout(StepwellError, TimeoutError):
+    """The run did not end in the time given. It goes on."""
+
+    code = "result_timeout"
+
+
+class RunFailed(StepwellError):
+    """The run ended in `failure`."""
+
+    code = "run_failed"
+
+    def __init__(self, run_id: str, failure: Failure) -> None:
+        super().__init__(run_id, failure)
+        self.run_id = run_id
+        self.failure = failure
+
+    def __str__(self) -> str:
+        return f"run {self.run_id!r} failed: {self.failure}"
+
+
+class Fail(StepwellError):
+    """Raise this in a node to fail it for good, whatever attempts remain."""
+
+    code = "fail"
+
+
+class NodeTimeout(StepwellError, TimeoutError):
+    """An attempt ran past its node's `timeout`."""
+
+    code = "node_timeout"
