@@ -10,7 +10,8 @@ import attrs
 class Failure:
     """Why an attempt or a run failed, as text, so that it can always be stored.
 
-    `code` is `node_failed` for a node's own failure, and then `type` names the exception.
+    If an exception caused it, `type` names the exception, and `code` is `node_failed` or the
+    code of a `StepwellError`.
     """
 
     code: str
@@ -28,7 +29,9 @@ class Failure:
 def printable(text: str) -> str:
     """Escape what a terminal or a log would act on. Line breaks stay, indented."""
     return "\n    ".join(
-        line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+        line
+        if line.isprintable()
+        else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
         for line in text.split("\n")
     )
 
@@ -36,7 +39,7 @@ def printable(text: str) -> str:
 class StepwellError(Exception):
     """The base of Stepwell's errors."""
 
-    code: ClassVar[str]
+    code: ClassVar[str] = "stepwell_error"
 
 
 class InvalidArgument(StepwellError, ValueError):
@@ -142,10 +145,9 @@ class RunFailed(StepwellError):
 
     code = "run_failed"
 
-    def __init__(self, run_id: str, failure: Failure) -> None:
-        super().__init__(run_id, failure)
-        self.run_id = run_id
-        self.failure = failure
+    def __init__(self, scope: str, run_id: str, failure: Failure) -> None:
+        super().__init__(scope, run_id, failure)
+        self.scope, self.run_id, self.failure = scope, run_id, failure
 
     def __str__(self) -> str:
         return f"run {self.run_id!r} failed: {self.failure}"

@@ -1,0 +1,1 @@
+"""Flows as users declare them, and the graphs that they compile to."""

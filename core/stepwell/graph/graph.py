@@ -1,0 +1,85 @@
+"""A flow as data: all that the machine needs, rebuilt from JSON alone."""
+
+import hashlib
+from collections import defaultdict
+from typing import Final
+
+import attrs
+
+from stepwell.graph.fields import Field
+from stepwell.graph.guards import Predicate, read_guard
+from stepwell.graph.retry import Retry
+from stepwell.reducers import Reducer
+from stepwell.values.descriptors import read_records
+from stepwell.values.shape import Json
+from stepwell.values.text import canonical
+
+OK: Final = "ok"
+ERROR: Final = "error"
+TIMEOUT: Final = "timeout"
+DOCUMENT_FORMAT = 1
+
+
+@attrs.define
+class Exits:
+    """The edges of one outcome of a node or a join."""
+
+    edges: list[tuple[Predicate | None, str]] = attrs.Factory(list)
+    otherwise: list[str] = attrs.Factory(list)
+
+    def targets(self) -> set[str]:
+        return {target for _, target in self.edges}.union(self.otherwise)
+
+
+@attrs.frozen
+class Join:
+    name: str
+    sources: tuple[str, ...]
+
+
+def source_name(sources: list[str]) -> str:
+    """A node's name, or for a join a name that no node can have."""
+    return "\n".join(sources)
+
+
+class Graph:
+    """`document` is what the fingerprint covers. `settings` may change under one fingerprint."""
+
+    def __init__(self, document: Json, settings: Json) -> None:
+        self.document, self.settings = document, settings
+        self.fingerprint = hashlib.sha256(canonical(document).encode()).hexdigest()
+        self.name: str = document["name"]
+        self.output: str | None = document["output"]
+        self.state = read_records(document["records"], settings["defaults"])[0]
+        reducers = {name: Reducer(**stored) for name, stored in document["reducers"].items()}
+        self.fields = {
+            name: Field(name, shape, reducers.get(name))
+            for name, shape in self.state.fields.items()
+        }
+        self.signals: dict[str, str | None] = {
+            name: signal["into"] for name, signal in document["signals"].items()
+        }
+        """Each signal's field."""
+        self.unkept = {name for name, signal in document["signals"].items() if not signal["keep"]}
+        self.retries = {node: Retry(**stored) for node, stored in settings["retries"].items()}
+        self.max_steps: int = settings["max_steps"]
+        self.max_bytes: int = settings["max_bytes"]
+        self.max_unread: int = settings["max_unread"]
+
+        exits: dict[tuple[str, str], Exits] = defaultdict(Exits)
+        for edge in document["edges"]:
+            group = exits[source_name(edge["from"]), edge["on"]]
+            if edge["otherwise"]:
+                group.otherwise.append(edge["to"])
+            else:
+                group.edges.append(
+                    (edge["when"] and read_guard(edge["when"], self.state), edge["to"])
+                )
+        self.exits = dict(exits)
+        """By source and outcome."""
+        self.joins: dict[str, list[Join]] = {}
+        """The joins that each node is a source of."""
+        for name, _ in self.exits:
+            join = Join(name, tuple(name.split("\n")))
+            for source in join.sources if len(join.sources) > 1 else ():
+                self.joins.setdefault(source, []).append(join)

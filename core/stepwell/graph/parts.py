@@ -1,0 +1,106 @@
+"""The parts of a flow, as they were declared. Compiling checks them."""
+
+import enum
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import attrs
+
+from stepwell.errors import InvalidArgument
+from stepwell.graph.retry import Retry
+
+
+class Terminal(enum.Enum):
+    START = "__start__"
+    END = "__end__"
+
+
+START = Terminal.START
+"""The source of the edges that fire when a run starts."""
+END = Terminal.END
+"""The target of an edge that ends its branch on purpose."""
+
+Endpoint: TypeAlias = Callable[..., Any] | str | Terminal
+
+
+@attrs.frozen(eq=False)
+class Signal:
+    """A signal that a flow takes. `Flow.signal` declares one."""
+
+    name: str
+    into: object
+    keep: bool
+    flow: str
+
+
+@attrs.frozen(eq=False)
+class Body:
+    """A function that a node runs, and how to call it."""
+
+    function: Callable[..., Any]
+    takes_context: bool
+    is_async: bool
+
+    @classmethod
+    def of(cls, function: Callable[..., Any]) -> "Body":
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise InvalidArgument("it is a generator; return the writes instead")
+        try:
+            signature = inspect.signature(function)
+        except (TypeError, ValueError):
+            raise InvalidArgument(f"{function!r} is not a function") from None
+        # A second parameter with a default is left alone, as in `lambda state, n=n: ...`.
+        takes_context = not _binds(signature, 1) or list(signature.parameters)[1:2] == ["ctx"]
+        if not _binds(signature, 1 + takes_context):
+            raise InvalidArgument(f"it must take (state) or (state, ctx), not {signature}")
+        is_async = any(map(inspect.iscoroutinefunction, [function, type(function).__call__]))
+        return cls(function, takes_context, is_async)
+
+
+def _binds(signature: inspect.Signature, count: int) -> bool:
+    try:
+        signature.bind(*[None] * count)
+    except TypeError:
+        return False
+    return True
+
+
+@attrs.frozen(eq=False)
+class Node:
+    name: str
+    function: Callable[..., Any]
+    alias: Callable[..., Any]
+    """What `Flow.node` returned. It tells apart the nodes of one function."""
+    config: Any
+    retry: Retry | None
+    timeout: float | None
+
+
+@attrs.frozen(eq=False)
+class Edge:
+    sources: tuple[Endpoint, ...]
+    target: Endpoint
+    on: str | Signal
+    when: object
+    otherwise: bool
+
+
+@attrs.define(eq=False)
+class Parts:
+    name: str
+    state: type
+    namespace: Mapping[str, Any]
+    output: object
+    version: str | None
+    max_steps: int
+    max_bytes: int
+    max_unread: int
+    nodes: list[Node] = attrs.Factory(list)
+    edges: list[Edge] = attrs.Factory(list)
+    signals: list[Signal] = attrs.Factory(list)
+
+
+def identity(function: object) -> object:
+    """A key for a function. Each look-up of a method makes a new, but equal, object."""
+    return function if inspect.ismethod(function) else id(function)

@@ -1,0 +1,36 @@
+"""The stated limits, and the checks on ids and names."""
+
+import reprlib
+
+from stepwell.errors import InvalidArgument, TooLarge
+
+MAX_BYTES = 16 * 2**20
+"""The default for one value, and for all that one superstep writes, as stored JSON."""
+MAX_BYTES_CEILING = 128 * 2**20
+"""A moment holds a value up to three times, and PostgreSQL takes 1 GB in one message."""
+MAX_DEPTH = 100
+MAX_ID_LENGTH = 255
+"""Three of these, at four bytes a character and compressed or not, never share an index entry."""
+MAX_UNREAD = 10_000
+MAX_STEPS = 10_000
+MAX_INT_BITS = 13_000
+"""Python refuses to parse an integer of more than 4,300 digits."""
+
+
+def check_id(what: str, text: object) -> str:
+    """Return `text` if it can be an id or a name: short, printable and not empty."""
+    if not isinstance(text, str) or not text:
+        raise InvalidArgument(f"{what} must be a non-empty string, not {reprlib.repr(text)}")
+    if len(text) > MAX_ID_LENGTH:
+        raise TooLarge(f"{what} has {len(text)} characters; the limit is {MAX_ID_LENGTH}")
+    if not text.isprintable():
+        raise InvalidArgument(f"{what} {text!r} has a character that is not printable")
+    # Not `str(text)`, which gives a string enum's qualified name.
+    return str.__str__(text)
+
+
+def check_count(what: str, number: object) -> int:
+    """Return `number` if it is a whole number of at least 1."""
+    if type(number) is not int or number < 1:
+        raise InvalidArgument(f"{what} must be a whole number of at least 1, not {number!r}")
+    return number

@@ -1,0 +1,98 @@
+"""Turns writes into patches. Reducers run once, here; a history records only what they did."""
+
+import contextlib
+import decimal
+from collections.abc import Collection, Mapping
+
+from stepwell.errors import Failure
+from stepwell.graph.fields import Field
+from stepwell.graph.graph import Graph
+from stepwell.machine.events import Change, Event, Patched, Sealed
+from stepwell.machine.moment import Draft, Halt
+from stepwell.machine.run import Result, Run
+from stepwell.values.scalars import DECIMAL
+from stepwell.values.shape import Json, Misfit
+from stepwell.values.text import canonical, same
+
+# The thread's own decimal context is not ours to depend on, and money must not round.
+_EXACT = decimal.Context(prec=1000, traps=[decimal.Inexact, decimal.InvalidOperation])
+
+
+def write(draft: Draft, node: str, writes: Mapping[str, Json], replaced: Collection[str]) -> None:
+    """Fold one node's writes into the state."""
+    changes: list[Change] = []
+    for name, value in writes.items():
+        field, current = draft.graph.fields[name], draft.run.state[name]
+        if field.reducer and field.reducer.kind == "first":
+            sealed = name in draft.run.sealed
+            if name not in replaced and (sealed or value is None):
+                continue
+            if sealed != (value is not None):
+                draft.emit(Sealed(name, not sealed))
+        try:
+            changes += (
+                _set(name, current, value) if name in replaced else _reduce(field, current, value)
+            )
+        except (ArithmeticError, Misfit) as error:
+            problem = error.problem if isinstance(error, Misfit) else "the sum is out of range"
+            message = f"the write of node {node!r} to {name!r} cannot be reduced: {problem}"
+            raise Halt(Failure("invalid_write", message, node)) from None
+    if changes:
+        draft.emit(Patched(node, tuple(changes)))
+
+
+def preview(graph: Graph, run: Run, node: str, result: Result) -> tuple[list[Event], Json]:
+    """The events and the state that `result` would give if its node had no siblings."""
+    draft = Draft(graph, run, 0)
+    with contextlib.suppress(Halt):  # The barrier will meet it again.
+        write(draft, node, result.writes, result.replaced)
+    return draft.events, draft.run.state
+
+
+def _set(name: str, current: Json, value: Json) -> list[Change]:
+    # The order of a dict's keys is part of its value, though not of `same`.
+    is_whole = type(value) in (list, dict)
+    return [] if not is_whole and same(current, value) else [Change("set", name, value)]
+
+
+def _reduce(field: Field, current: Json, value: Json) -> list[Change]:
+    name, reducer = field.name, field.reducer
+    if reducer is None:
+        return _set(name, current, value)
+    match reducer.kind:
+        case "last" | "first":
+            return _set(name, current, value)
+        case "sum":
+            one, other = field.shape.decode(current), field.shape.decode(value)
+            total = _EXACT.add(one, other) if field.shape is DECIMAL else one + other
+            return _set(name, current, field.shape.encode(total))
+        case "merge":
+            return _unless_empty(Change("put", name, [list(entry) for entry in value.items()]))
+        case "append":
+            added = value[-reducer.keep :] if reducer.keep else value
+            excess = max(len(current) + len(added) - reducer.keep, 0) if reducer.keep else 0
+            return _unless_empty(Change("append", name, added), Change("trim", name, excess))
+        case "union":
+            return _union(name, current, value, reducer.by)
+
+
+def _union(name: str, current: list[Json], items: list[Json], by: object) -> list[Change]:
+    def key(item: Json) -> object:
+        if by is not None:
+            if type(item) is not dict or by not in item:
+                raise Misfit(f"an item has no {by!r}")
+            item = item[by]
+        return item if type(item) in (str, int) else (canonical(item),)
+
+    fresh = {key(item): item for item in items}
+    puts = []
+    for position, old in enumerate(current):
+        if not fresh:
+            break
+        if not same(new := fresh.pop(key(old), old), old):
+            puts.append([position, new])
+    return _unless_empty(Change("put", name, puts), Change("append", name, list(fresh.values())))
+
+
+def _unless_empty(*changes: Change) -> list[Change]:
+    return [change for change in changes if change.value]

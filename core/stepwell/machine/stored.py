@@ -1,0 +1,144 @@
+"""The stored form of events and snapshots: JSON text, under a format number."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from typing import Any, get_args
+
+import attrs
+import cattrs
+
+from stepwell.errors import DecodeError, Failure
+from stepwell.machine.events import Event
+from stepwell.machine.evolve import fold
+from stepwell.machine.run import Run
+from stepwell.values.shape import Json
+from stepwell.values.text import dumps
+
+EVENT_FORMAT = 1
+SNAPSHOT_FORMAT = 1
+
+_SNAPSHOT_AFTER = 32_768
+_MOMENT_COST = 256
+"""Reading and folding a moment costs about as much as parsing this many more bytes."""
+_LARGEST_SNAPSHOT = 256 * 2**20
+
+_CLASSES: dict[str, type] = {
+    re.sub("(?<=.)([A-Z])", r"_\1", cls.__name__).lower(): cls for cls in get_args(Event)
+}
+_TAGS = {cls: tag for tag, cls in _CLASSES.items()}
+_DAMAGE = (cattrs.ForbiddenExtraKeysError, LookupError, TypeError, ValueError, AttributeError)
+
+
+def _exactly(value: Any, cls: type) -> Any:
+    if type(value) is not cls:
+        raise TypeError(f"expected {cls.__name__}")
+    return value
+
+
+_CONVERTER = cattrs.Converter(
+    omit_if_default=True, forbid_extra_keys=True, detailed_validation=False
+)
+for _cls in (str, int, bool):
+    _CONVERTER.register_structure_hook(_cls, _exactly)
+# Users' values are JSON already. cattrs would copy them.
+_CONVERTER.register_unstructure_hook_func(lambda type: type is Any, cattrs.fns.identity)
+
+
+@cache
+def _writer(cls: type) -> Callable[[Any], Json]:
+    return _CONVERTER.get_unstructure_hook(cls)
+
+
+def dump_events(events: Sequence[Event]) -> str:
+    return dumps([{"event": _TAGS[type(e)], **_writer(type(e))(e)} for e in events])  # type: ignore[arg-type]
+
+
+def load_events(format: int, text: str) -> list[Event]:
+    if format != EVENT_FORMAT:
+        raise DecodeError(f"a moment has the format {format}; upgrade Stepwell to read it")
+    try:
+        return [_CONVERTER.structure(e, _CLASSES[e.pop("event")]) for e in json.loads(text)]
+    except _DAMAGE as error:
+        raise DecodeError(f"a stored moment is damaged ({error!r})") from None
+
+
+def load_run(base: Run, moments: Iterable[tuple[int, str]], revision: int) -> Run:
+    """Fold stored moments, each a format and a text, onto `base`. They must reach `revision`."""
+    try:
+        run = fold(base, (load_events(format, text) for format, text in moments))
+        run.wake_time()
+    except _DAMAGE as error:
+        raise DecodeError(f"the history of run {base.id!r} is damaged ({error!r})") from None
+    if run.revision != revision:
+        raise DecodeError(
+            f"run {run.id!r} is at revision {revision} but has {run.revision} moments"
+        )
+    return run
+
+
+def dump_snapshot(run: Run) -> str:
+    return dumps(_writer(Run)(run))
+
+
+def load_snapshot(text: str) -> Run:
+    """A snapshot is only a cache: if this raises, the caller folds the whole history."""
+    try:
+        stored = json.loads(text)
+        for table in ("waits", "mailbox"):
+            stored[table] = {int(key): value for key, value in stored.get(table, {}).items()}
+        return _CONVERTER.structure(stored, Run)
+    except _DAMAGE as error:
+        raise DecodeError(f"a snapshot is damaged ({error!r})") from None
+
+
+@attrs.define
+class LoadCost:
+    """What it would take to load a run, which says when a snapshot saves real work."""
+
+    cost: int = 0
+    _next_try: int = _SNAPSHOT_AFTER
+
+    @classmethod
+    def of_snapshot(cls, text: str) -> "LoadCost":
+        return cls(len(text), _SNAPSHOT_AFTER + 2 * len(text))
+
+    def add(self, events: str) -> None:
+        self.cost += len(events) + _MOMENT_COST
+
+    def snapshot(self, run: Run) -> str | None:
+        """A snapshot of `run`, if it halves the cost. Tries grow rarer, so they stay linear."""
+        if self.cost < self._next_try:
+            return None
+        text = dump_snapshot(run)
+        worthwhile = 2 * len(text) <= min(self.cost, 2 * _LARGEST_SNAPSHOT)
+        if worthwhile:
+            self.cost = len(text)
+        self._next_try = _SNAPSHOT_AFTER + 2 * self.cost
+        return text if worthwhile else None
+
+
+@attrs.frozen
+class Outcome:
+    """How a run ended: with `output`, or in `failure`."""
+
+    output: Json = None
+    failure: Failure | None = None
+
+    @classmethod
+    def of(cls, run: Run, output: str | None) -> "Outcome":
+        if run.failure:
+            return cls(failure=run.failure)
+        return cls(run.state if output is None else run.state[output])
+
+
+def dump_outcome(outcome: Outcome) -> str:
+    return dumps(_writer(Outcome)(outcome))
+
+
+def load_outcome(text: str) -> Outcome:
+    try:
+        return _CONVERTER.structure(json.loads(text), Outcome)
+    except _DAMAGE as error:
+        raise DecodeError(f"a stored result is damaged ({error!r})") from None

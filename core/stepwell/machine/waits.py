@@ -1,0 +1,148 @@
+"""Opens waits, picks the one thing that ends each, and ends them between supersteps."""
+
+from collections.abc import Iterator, Mapping
+
+import attrs
+
+from stepwell.errors import AlreadyTerminal, Failure, QuestionClosed
+from stepwell.graph.graph import OK, TIMEOUT, Graph
+from stepwell.machine import events as e
+from stepwell.machine.commands import Answer
+from stepwell.machine.moment import Draft, Halt
+from stepwell.machine.reduce import write
+from stepwell.machine.routing import route
+from stepwell.machine.run import OpenWait, Reply, Run, Sent, Visit, WaitRequest
+
+_BY_DEADLINE = float("inf")
+
+
+@attrs.frozen
+class _Cause:
+    """What ends `wait`: the signal with that number, or else its answer, or else its deadline."""
+
+    wait: OpenWait
+    at: int
+    signal: int | None = None
+
+    def arrival(self) -> tuple[int, float, int]:
+        return self.at, self.signal or (0 if self.wait.answer else _BY_DEADLINE), self.wait.visit
+
+
+def open_wait(draft: Draft, visit: Visit, request: WaitRequest) -> OpenWait:
+    now, question = draft.now, request.question
+    ends = [
+        (max(deadline.micros + now * deadline.relative, now), outcome)
+        for deadline, outcome in [(request.sleep, OK), (request.timeout, TIMEOUT)]
+        if deadline
+    ]
+    deadline, outcome = min(ends) if ends else (None, OK)
+    if question:
+        id = question.id or f"{visit.node}-{visit.number}"
+        if _asking(draft.run, id):
+            message = f"node {visit.node!r} asked the question {id!r}, which is open already"
+            raise Halt(Failure("duplicate_question", message, visit.node))
+        question = attrs.evolve(question, id=id)
+    return OpenWait(
+        visit.node, visit.number, now, request.signals, request.unless, question, deadline, outcome
+    )
+
+
+def _asking(run: Run, id: str) -> OpenWait | None:
+    return next((w for w in run.waits.values() if w.question and w.question.id == id), None)
+
+
+def _takes(graph: Graph, wait: OpenWait, signal: Sent) -> bool:
+    return (
+        (signal.name in wait.signals or signal.name in wait.unless)
+        and wait.answer is None
+        and (wait.deadline is None or signal.at <= wait.deadline)
+        and (signal.name not in graph.unkept or signal.at >= wait.opened_at)
+    )
+
+
+def _causes(graph: Graph, run: Run, mailbox: Mapping[int, Sent], until: int) -> Iterator[_Cause]:
+    """The waits that can end, in order of arrival. Deadlines count up to `until`."""
+    taken: set[int | None] = set()
+
+    def cause(wait: OpenWait) -> _Cause | None:
+        if wait.answer:
+            return _Cause(wait, wait.answer.at)
+        for number, signal in mailbox.items() if wait.signals or wait.unless else ():
+            if number not in taken and _takes(graph, wait, signal):
+                return _Cause(wait, max(signal.at, wait.opened_at), number)
+        due = wait.deadline is not None and wait.deadline <= until
+        return _Cause(wait, wait.deadline or 0) if due else None
+
+    causes = list(filter(None, map(cause, run.waits.values())))
+    while causes:
+        causes.sort(key=_Cause.arrival)
+        first, *rest = causes
+        yield first
+        taken.add(first.signal)
+        renewed = (cause(c.wait) if c.signal and c.signal == first.signal else c for c in rest)
+        causes = list(filter(None, renewed))
+
+
+def end_waits(draft: Draft, until: int) -> None:
+    """End the waits that can end, each as its own update.
+
+    A wait is left for the next barrier if it would overwrite a value that the successors of
+    another have yet to see, or merge with their visit. So a late worker runs each successor
+    as often as a prompt one would, and on the same value.
+    """
+    graph, fields, nodes = draft.graph, set[str](), set[str]()
+    for cause in list(_causes(graph, draft.run, draft.run.mailbox, until)):
+        wait, run = cause.wait, draft.run
+        outcome, field, value = wait.at_deadline, None, None
+        if wait.answer and wait.question:
+            outcome, field, value = OK, wait.question.field, wait.answer.value
+        elif cause.signal:
+            signal = run.mailbox[cause.signal]
+            field, value = graph.signals[signal.name], signal.value
+            awaited = signal.name in wait.signals and (wait.node, signal.name) not in graph.exits
+            outcome = OK if awaited else signal.name
+        exits = graph.exits.get((wait.node, outcome))
+        if field in fields or (exits and nodes & exits.targets()):
+            return
+        by_deadline = not cause.signal and not wait.answer
+        if by_deadline and (wait.signals or wait.unless):
+            draft.horizon = max(cause.at, draft.horizon or 0)
+        before, scheduled = run.state, set(run.visits)
+        waited = not by_deadline or cause.at > wait.opened_at
+        draft.emit(e.Resumed(wait.node, wait.visit, outcome, cause.signal, waited))
+        if field:
+            write(draft, wait.node, {field: value}, ())
+        route(draft, wait.node, outcome, before)
+        if successors := run.visits.keys() - scheduled:
+            nodes |= successors
+            fields |= {field} if field else set()
+
+
+def drop_unkept(draft: Draft) -> None:
+    graph, run = draft.graph, draft.run
+    for number, signal in list(run.mailbox.items()) if graph.unkept else ():
+        if signal.name in graph.unkept and not any(
+            _takes(graph, wait, signal) for wait in run.waits.values()
+        ):
+            draft.emit(e.Dropped(number))
+
+
+def open_question(run: Run, id: str, visit: int | None = None) -> OpenWait:
+    """The wait that `id` can still answer, as far as the run alone can tell."""
+    if run.ending:
+        raise AlreadyTerminal(f"run {run.id!r} has {run.ending} and takes no answer")
+    wait = _asking(run, id)
+    if wait is None or wait.answer or visit not in (None, wait.visit):
+        raise QuestionClosed(f"question {id!r} of run {run.id!r} is no longer open")
+    return wait
+
+
+def take_answer(draft: Draft, answer: Answer) -> None:
+    run = draft.run
+    wait = open_question(run, answer.question, answer.visit)
+    unread = {run.last_signal + n: m.signal for n, m in enumerate(answer.inbox, start=1)}
+    for cause in _causes(draft.graph, run, run.mailbox | unread, draft.now):
+        if cause.wait is wait:
+            winner = "a signal" if cause.signal else "its timeout"
+            raise QuestionClosed(f"question {answer.question!r} was closed by {winner}")
+    draft.emit(e.Answered(wait.visit, answer.question, Reply(answer.value, draft.now)))

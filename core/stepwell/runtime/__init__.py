@@ -1,0 +1,1 @@
+"""What `Runner` and the PostgreSQL adapter share: attempts, contexts, clients and handles."""

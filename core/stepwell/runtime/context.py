@@ -1,0 +1,69 @@
+"""The `ctx` that a node may take."""
+
+from datetime import datetime
+from typing import Any, Generic
+
+from typing_extensions import TypeVar
+
+from stepwell.errors import Failure
+from stepwell.machine import Task
+from stepwell.times import to_datetime
+
+R_co = TypeVar("R_co", covariant=True, default=Any)
+
+
+class Context(Generic[R_co]):
+    """What a node knows about its attempt. The type argument is the type of `resources`."""
+
+    __slots__ = ("_config", "_now", "_resources", "_task")
+
+    def __init__(self, task: Task, now: int, config: Any, resources: R_co) -> None:
+        self._task, self._now, self._config, self._resources = task, now, config, resources
+
+    @property
+    def run_id(self) -> str:
+        """The id of the run."""
+        return self._task.run.id
+
+    @property
+    def scope(self) -> str:
+        """The scope of the run."""
+        return self._task.run.scope
+
+    @property
+    def node(self) -> str:
+        """The name of the node."""
+        return self._task.visit.node
+
+    @property
+    def attempt(self) -> int:
+        """The number of this attempt, from 1. An attempt that a crash cut short is repeated."""
+        return self._task.visit.attempt
+
+    @property
+    def key(self) -> str:
+        """An idempotency key: one UUID for every attempt of this visit, and for no other visit."""
+        return self._task.key
+
+    @property
+    def now(self) -> datetime:
+        """When the attempt began: the database's time, or virtual time under `Runner`."""
+        return to_datetime(self._now)
+
+    @property
+    def config(self) -> Any:
+        """The node's `config=`."""
+        return self._config
+
+    @property
+    def resources(self) -> R_co:
+        """The `resources=` of the worker or the runner."""
+        return self._resources
+
+    @property
+    def error(self) -> Failure | None:
+        """The failure that an error edge brought to this node."""
+        return self._task.visit.error
+
+    def __repr__(self) -> str:
+        return f"Context(run_id={self.run_id!r}, node={self.node!r}, attempt={self.attempt})"

@@ -1,0 +1,119 @@
+"""What clients and handles need from a place that keeps runs.
+
+An operation is a generator. It yields whatever its store's driver understands (for PostgreSQL,
+queries) and is sent the replies, so one piece of code serves blocking and async callers.
+"""
+
+import functools
+from collections.abc import Callable, Coroutine, Generator, Sequence
+from typing import Any, Concatenate, Literal, ParamSpec, Protocol, TypeAlias, TypeVar
+
+import attrs
+
+from stepwell.graph.graph import Graph
+from stepwell.machine import Moment, Run
+from stepwell.machine.commands import Message
+from stepwell.machine.stored import Outcome
+from stepwell.values.shape import Json
+
+T = TypeVar("T")
+P = ParamSpec("P")
+Op: TypeAlias = Generator[Any, Any, T]
+
+
+@attrs.frozen
+class Header:
+    """What a store knows of a run without folding it."""
+
+    flow: str
+    fingerprint: str
+
+
+@attrs.frozen
+class Loaded:
+    run: Run
+    now: int
+    claimed: bool
+    inbox: Sequence[Message]
+    """Without the signals' values."""
+
+
+@attrs.frozen
+class StoredMoment:
+    revision: int
+    at: int
+    format: int
+    events: str
+
+
+@attrs.frozen
+class Outgoing:
+    """A signal that has been checked against `graph`. Equal contents have equal digests."""
+
+    graph: Graph
+    name: str
+    value: Json
+    id: str
+    digest: str
+
+
+Receipt: TypeAlias = Literal["accepted", "duplicate", "conflict", "terminal", "full", "stale"]
+"""Tested in that order from `duplicate` on. `stale`: the run is gone, or has another graph."""
+
+
+class Store(Protocol):
+    def new_id(self) -> str: ...
+
+    def now(self) -> Op[int]: ...
+
+    def graph(self, fingerprint: str) -> Op[Graph]: ...
+
+    def latest_graph(self, flow: str) -> Op[Graph | None]: ...
+
+    def register(self, graph: Graph) -> Op[None]: ...
+
+    def create(self, graph: Graph, moments: Sequence[Moment]) -> Op[list[StoredMoment | None]]:
+        """Commit first moments, whose ids differ. For a taken id, gives that run's first moment."""
+
+    def header(self, scope: str, id: str) -> Op[Header | None]: ...
+
+    def load(self, scope: str, id: str) -> Op[Loaded | None]: ...
+
+    def moments(
+        self, scope: str, id: str, after: int, limit: int | None
+    ) -> Op[list[StoredMoment]]: ...
+
+    def send(self, scope: str, id: str, signal: Outgoing) -> Op[Receipt]: ...
+
+    def command(self, loaded: Loaded, decide: Callable[[Loaded], Moment]) -> Op[None]:
+        """Hold the run still, bring `loaded` up to date, and commit what `decide` makes of it."""
+
+    def wait(
+        self, scope: str, id: str, timeout: float | None
+    ) -> Op[tuple[Header, Outcome | None] | None]:
+        """Park until the run ends or `timeout` passes. Gives its outcome if that is at hand."""
+
+
+Self = TypeVar("Self")
+
+
+def blocking(op: Callable[Concatenate[Self, P], Op[T]]) -> Callable[Concatenate[Self, P], T]:
+    """An operation as a method of a class whose `_drive` blocks."""
+
+    @functools.wraps(op)
+    def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self._drive(op(self, *args, **kwargs))  # type: ignore[no-any-return]
+
+    return method
+
+
+def awaiting(
+    op: Callable[Concatenate[Self, P], Op[T]],
+) -> Callable[Concatenate[Self, P], Coroutine[Any, Any, T]]:
+    """An operation as a method of a class whose `_drive` is awaited."""
+
+    @functools.wraps(op)
+    async def method(self: Any, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self._drive(op(self, *args, **kwargs))  # type: ignore[no-any-return]
+
+    return method

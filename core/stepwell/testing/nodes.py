@@ -1,0 +1,86 @@
+"""Calls nodes for `Runner`: stubs in place of functions, and async nodes from blocking code."""
+
+import asyncio
+import contextvars
+import weakref
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from stepwell.errors import InvalidArgument
+from stepwell.graph.compiler import Program
+from stepwell.graph.parts import Body, Node, identity
+from stepwell.machine.commands import Report
+from stepwell.runtime.attempt import Attempt
+from stepwell.runtime.threads import Threads
+
+# Others, such as KeyboardInterrupt and pytest's own, are meant for the test.
+_NODE_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
+
+
+def stubbed(
+    programs: Iterable[Program], stubs: Mapping[Any, Callable[..., Any]]
+) -> dict[Node, Body]:
+    """The body of every node. A stub is keyed by a node's function or its name."""
+    bodies = {node: p.bodies[name] for p in programs for name, node in p.nodes.items()}
+    for key, stub in stubs.items():
+        nodes = [
+            node
+            for node in bodies
+            if key == node.name or identity(key) in (identity(node.function), identity(node.alias))
+        ]
+        if not nodes:
+            raise InvalidArgument(f"the stub for {key!r} matches no node of these flows")
+        try:
+            bodies |= dict.fromkeys(nodes, Body.of(stub))
+        except InvalidArgument as error:
+            raise InvalidArgument(f"the stub for {nodes[0].name!r}: {error}") from None
+    return bodies
+
+
+class Caller:
+    """Runs one superstep's attempts to their end.
+
+    `def` nodes run on the test's thread, one after another, so that a debugger and a mock work as
+    usual; only one with a timeout needs a thread. Async nodes run together on a private loop.
+    """
+
+    def __init__(self) -> None:
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._threads = Threads()
+        weakref.finalize(self, self._threads.close)
+
+    def attempt(self, attempts: list[Attempt]) -> list[Report]:
+        reports: list[Report] = []
+        later: list[Awaitable[Report]] = []
+        for attempt in attempts:
+            if attempt.timeout is not None:
+                later.append(attempt.run(self._threads.submit))
+            elif isinstance(called := attempt.call(_NODE_ERRORS), Report):
+                reports.append(called)
+            else:
+                later.append(attempt.finish(called, _NODE_ERRORS))
+        return reports + self._complete(_gather(later)) if later else reports
+
+    def _complete(self, work: Coroutine[Any, Any, list[Report]]) -> list[Report]:
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            weakref.finalize(self, self._loop.close)
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            in_loop = False
+        else:
+            in_loop = True
+        if not in_loop:
+            return self._loop.run_until_complete(work)
+        # One thread cannot run two loops.
+        with ThreadPoolExecutor(1) as thread:
+            run = contextvars.copy_context().run
+            return thread.submit(run, self._loop.run_until_complete, work).result()
+
+
+async def _gather(attempts: list[Awaitable[Report]]) -> list[Report]:
+    if len(attempts) == 1:
+        return [await attempts[0]]
+    return await asyncio.gather(*attempts)

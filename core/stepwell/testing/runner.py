@@ -1,0 +1,80 @@
+"""`Runner`: a client and a worker in one, with no database and no real waiting."""
+
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from typing import Any, TypeVar
+
+from stepwell.errors import InvalidArgument, RunFailed
+from stepwell.graph.flow import Flow, programs
+from stepwell.machine import Moment
+from stepwell.runtime.client import DEFAULT_SCOPE, BlockingClient
+from stepwell.runtime.store import Op
+from stepwell.testing.context import DEFAULT_NOW
+from stepwell.testing.memory import Memory
+from stepwell.times import Duration, instant, span, to_datetime
+
+T = TypeVar("T")
+
+
+class Runner(BlockingClient):
+    """Runs `flows` in this process. It has the methods of `Client`, and the same handles.
+
+    After every call, all runs go on until they park or end; with `auto=False` only `step`,
+    `advance` and `result` move them. Time starts at `now`, and moves only in `advance` and while
+    a handle's `result` waits. `stubs` maps a node's function or name to a function to call
+    instead.
+    """
+
+    def __init__(
+        self,
+        flows: Sequence[Flow[Any, Any]],
+        *,
+        stubs: Mapping[Any, Callable[..., Any]] | None = None,
+        resources: object = None,
+        now: datetime = DEFAULT_NOW,
+        scope: str = DEFAULT_SCOPE,
+        auto: bool = True,
+    ) -> None:
+        self._memory = Memory(programs(flows), stubs or {}, resources, instant("now", now))
+        self._auto = auto
+        super().__init__(self._memory, self._perform, scope)
+
+    @property
+    def now(self) -> datetime:
+        """The virtual time."""
+        return to_datetime(self._memory.time)
+
+    def advance(self, time: Duration | datetime = 0) -> None:
+        """Move the virtual time by a duration, or to a datetime, running all that falls due."""
+        memory = self._memory
+        is_time = isinstance(time, datetime)
+        until = instant("time", time) if is_time else memory.time + span("time", time)  # type: ignore[arg-type]
+        if until < memory.time:
+            raise InvalidArgument(f"time cannot go back from {self.now} by advance({time!r})")
+        while memory.step(until):
+            pass
+        memory.time = until
+
+    def step(self) -> Moment | None:
+        """Commit one moment of the run that has been due longest. None if no run is due."""
+        return self._memory.step(self._memory.time)
+
+    def restart(self) -> None:
+        """Forget all but the stored histories, as a new process would."""
+        self._memory.restart()
+
+    def _perform(self, op: Op[T]) -> T:
+        try:
+            next(op)
+        except StopIteration as stop:
+            return stop.value  # type: ignore[no-any-return]
+        except RunFailed as failed:
+            # With the exception itself, a test runner shows the node's source and locals.
+            if cause := self._memory.cause(failed):
+                failed.__cause__, failed.__notes__ = cause, []
+            raise
+        finally:
+            # A node may call the runner; its own superstep must end first.
+            if self._auto and not self._memory.stepping:
+                self.advance()
+        raise AssertionError("the in-process store has no queries")

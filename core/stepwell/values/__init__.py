@@ -1,0 +1,53 @@
+"""Strict values: each comes back from its stored JSON exactly, or is refused with its path."""
+
+from typing import Any
+
+from stepwell.errors import DecodeError, InvalidValue, StepwellError
+from stepwell.values.shape import Convert, Json, Misfit, Records, Shape
+from stepwell.values.text import same, too_deep
+
+
+def to_stored(shape: Shape, value: Any, place: str) -> Json:
+    """The stored form of a Python value. `place` starts the path in an error."""
+    stored = _convert(shape.encode, value, place, InvalidValue)
+    if shape.needs_round_trip:
+        again = _convert(lambda s: shape.encode(shape.decode(s)), stored, place, InvalidValue)
+        if not same(stored, again):
+            raise InvalidValue(
+                f"{place}: a converter or an initialiser changes the value each time it is rebuilt"
+            )
+    return stored
+
+
+def from_stored(shape: Shape, stored: Json, place: str) -> Any:
+    """The Python value of stored JSON."""
+    return _convert(shape.decode, stored, place, DecodeError)
+
+
+def from_outside(shape: Shape, given: Json, place: str) -> Json:
+    """The stored form of JSON from a sender that lacks the Python types."""
+    return _convert(shape.check, given, place, InvalidValue)
+
+
+def read_given(shape: Shape, given: Json, place: str) -> Any:
+    """The Python value of JSON from a caller, with the defaults that its classes compute."""
+    return _convert(shape.decode, given, place, InvalidValue)
+
+
+def json_schema(shape: Shape) -> Json:
+    """The JSON Schema (2020-12) of what `from_outside` takes."""
+    records = Records()
+    schema = shape.schema(records)
+    if "$ref" in schema:
+        schema = dict(records.entries[0])
+    definitions = {str(number): entry for number, entry in enumerate(records.entries)}
+    return schema | {"$defs": definitions} if "#/$defs/" in str(schema) else schema
+
+
+def _convert(convert: Convert, value: Any, place: str, error: type[StepwellError]) -> Any:
+    try:
+        return convert(value)
+    except Misfit as misfit:
+        raise error(f"{place}{misfit.path}: {misfit.problem}") from misfit.__cause__
+    except RecursionError:
+        raise too_deep(place) from None

@@ -1,0 +1,221 @@
+"""Lists, tuples, sets, dicts, and the untyped JSON of an `Any`."""
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from stepwell.values.scalars import INT, STR
+from stepwell.values.shape import Convert, Json, Misfit, Records, Shape, calling, each, type_name
+from stepwell.values.text import canonical, dumps
+
+
+def as_list(shape: Shape, stored: Json) -> list[Json]:
+    if type(stored) is not list:
+        raise Misfit(f"expected a JSON array for {shape.name}, got {type_name(stored)}")
+    return stored
+
+
+def as_dict(shape: Shape, stored: Json) -> dict[str, Json]:
+    if type(stored) is not dict:
+        raise Misfit(f"expected a JSON object for {shape.name}, got {type_name(stored)}")
+    return stored
+
+
+class Items(Shape):
+    """A list, or a tuple of any length. Both are stored and described alike."""
+
+    kinds = frozenset([list])
+
+    def __init__(self, cls: type[Any], item: Shape) -> None:
+        self.cls, self.item = cls, item
+        self.name = f"{cls.__name__}[{item.name}{', ...' * (cls is tuple)}]"
+        self.frozen = cls in (tuple, frozenset)
+
+    def encode(self, value: Any) -> Json:
+        if type(value) is not self.cls:
+            raise self.misfit(value)
+        return self._arrange(each(self.item.encode, value))
+
+    def decode(self, stored: Json) -> Any:
+        return calling(self.cls, each(self.item.decode, as_list(self, stored)))
+
+    def check(self, stored: Json) -> Json:
+        return self._arrange(each(self.item.check, as_list(self, stored)))
+
+    def _arrange(self, items: list[Json]) -> list[Json]:
+        return items
+
+    def comparable(self, stored: Json) -> Any:
+        return [self.item.comparable(item) for item in self._arrange(stored)]
+
+    def describe(self, records: Records) -> Json:
+        return {"list": self.item.describe(records)}
+
+    def schema(self, records: Records) -> Json:
+        return {"type": "array", "items": self.item.schema(records)}
+
+    def parts(self) -> Iterable[Shape]:
+        return [self.item]
+
+
+class Members(Items):
+    """A set or a frozenset. It is stored sorted, so that hash seeds do not show."""
+
+    def _arrange(self, items: list[Json]) -> list[Json]:
+        return [item for _, item in sorted({canonical(item): item for item in items}.items())]
+
+    def describe(self, records: Records) -> Json:
+        return {"set": self.item.describe(records)}
+
+    def schema(self, records: Records) -> Json:
+        return super().schema(records) | {"uniqueItems": True}
+
+
+class Fixed(Shape):
+    """A tuple with a type for each position, or a `NamedTuple`."""
+
+    kinds = frozenset([list])
+
+    def __init__(self, cls: type[tuple[Any, ...]], items: Sequence[Shape]) -> None:
+        self.cls, self.items = cls, items
+        inside = ", ".join(item.name for item in items)
+        self.name = f"tuple[{inside}]" if cls is tuple else cls.__name__
+
+    def _each(self, method: str, values: Sequence[Any]) -> list[Any]:
+        if len(values) != len(self.items):
+            raise Misfit(f"expected {len(self.items)} items for {self.name}, got {len(values)}")
+        return each(
+            lambda pair: getattr(pair[0], method)(pair[1]), zip(self.items, values, strict=True)
+        )
+
+    def encode(self, value: Any) -> Json:
+        if type(value) is not self.cls:
+            raise self.misfit(value)
+        return self._each("encode", value)
+
+    def decode(self, stored: Json) -> Any:
+        return tuple.__new__(self.cls, self._each("decode", as_list(self, stored)))
+
+    def check(self, stored: Json) -> Json:
+        return self._each("check", as_list(self, stored))
+
+    def comparable(self, stored: Json) -> Any:
+        return self._each("comparable", stored)
+
+    def describe(self, records: Records) -> Json:
+        return {"tuple": [item.describe(records) for item in self.items]}
+
+    def schema(self, records: Records) -> Json:
+        items = [item.schema(records) for item in self.items]
+        return {"type": "array", "prefixItems": items, "minItems": len(items), "items": False}
+
+    def parts(self) -> Iterable[Shape]:
+        return self.items
+
+
+class Entries(Shape):
+    """A dict, stored as an object. A key that is not stored as a string is its JSON text."""
+
+    kinds = frozenset([dict])
+    frozen = False
+
+    def __init__(self, key: Shape, value: Shape) -> None:
+        self.key, self.value = key, value
+        self.name = f"dict[{key.name}, {value.name}]"
+        self._plain_keys = key.kinds == {str}
+
+    def encode_key(self, key: Any) -> str:
+        return self._spell(self.key.encode(key))
+
+    def _spell(self, stored: Json) -> str:
+        return stored if self._plain_keys else dumps(stored)
+
+    def _parse(self, text: Json) -> Json:
+        return text if self._plain_keys else calling(json.loads, STR.decode(text))
+
+    def encode(self, value: Any) -> Json:
+        if type(value) is not dict:
+            raise self.misfit(value)
+        return _each_entry(self.encode_key, self.value.encode, value)
+
+    def decode(self, stored: Json) -> Any:
+        return _each_entry(
+            lambda text: self.key.decode(self._parse(text)),
+            self.value.decode,
+            as_dict(self, stored),
+        )
+
+    def check(self, stored: Json) -> Json:
+        return _each_entry(
+            lambda text: self._spell(self.key.check(self._parse(text))),
+            self.value.check,
+            as_dict(self, stored),
+        )
+
+    def comparable(self, stored: Json) -> Any:
+        return {key: self.value.comparable(value) for key, value in stored.items()}
+
+    def describe(self, records: Records) -> Json:
+        return {"dict": [self.key.describe(records), self.value.describe(records)]}
+
+    def schema(self, records: Records) -> Json:
+        return {"type": "object", "additionalProperties": self.value.schema(records)}
+
+    def parts(self) -> Iterable[Shape]:
+        return [self.key, self.value]
+
+
+def _each_entry(convert_key: Convert, convert: Convert, entries: dict[Any, Any]) -> dict[Any, Any]:
+    done = {}
+    for key, value in entries.items():
+        try:
+            converted = convert_key(key)
+        except Misfit as misfit:
+            raise Misfit(f"the key does not fit: {misfit.problem}").at_key(key) from None
+        try:
+            done[converted] = convert(value)
+        except Misfit as misfit:
+            raise misfit.at_key(key) from misfit.__cause__
+        except TypeError as unhashable:
+            raise Misfit(f"the key does not fit: {unhashable}").at_key(key) from None
+    if len(done) < len(entries):
+        raise Misfit("two keys would become one")
+    return done
+
+
+class _Anything(Shape):
+    """With no annotation to say what comes back, only JSON's own types are exact."""
+
+    name = "Any"
+    kinds = frozenset([type(None), bool, int, float, str, list, dict])
+    frozen = False
+
+    def encode(self, value: Any) -> Json:
+        kind = type(value)
+        if kind is str:
+            return STR.encode(value)
+        if kind is dict:
+            return _each_entry(STR.encode, self.encode, value)
+        if kind is list:
+            return each(self.encode, value)
+        if kind is int:
+            return INT.encode(value)
+        if value is None or kind is bool or (kind is float and math.isfinite(value)):
+            return value
+        what = repr(value) if kind is float else f"a {type_name(value)}"
+        raise Misfit(f"{what} would not come back from an Any: declare its type")
+
+    def decode(self, stored: Json) -> Any:
+        return self.encode(stored)
+
+    check = decode
+
+    def describe(self, records: Records) -> Json:
+        return self.name
+
+    def schema(self, records: Records) -> Json:
+        return {}
+
+
+ANY = _Anything()

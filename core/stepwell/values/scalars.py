@@ -1,0 +1,241 @@
+"""Values without parts."""
+
+import base64
+import enum
+import math
+import re
+import reprlib
+from collections.abc import Iterable
+from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+from zoneinfo import ZoneInfo
+
+from stepwell.limits import MAX_INT_BITS
+from stepwell.values.shape import Convert, Json, Misfit, Records, Shape, Unstorable, type_name
+from stepwell.values.text import dumps
+
+_SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
+_DURATION = re.compile(
+    r"(-?)P(?=.)(?:(\d+)D)?(?:T(?=.)(?:(\d+)H)?(?:(\d+)M)?(?:(\d+)(?:\.(\d{1,6}))?S)?)?"
+)
+_NOT_FINITE = ("nan", "inf", "-inf")
+
+
+class Scalar(Shape):
+    """A type that JSON has too."""
+
+    def __init__(self, cls: type, json_type: str, order: str | None = None) -> None:
+        self.cls = cls
+        self.name = "None" if cls is type(None) else cls.__name__
+        self.kinds = frozenset([cls])
+        self.order = order
+        self._schema: Json = {"type": json_type}
+
+    def encode(self, value: Any) -> Json:
+        if type(value) is not self.cls:
+            raise self.misfit(value)
+        return value
+
+    def decode(self, stored: Json) -> Any:
+        if type(stored) is not self.cls:
+            raise self.misfit(stored)
+        return stored
+
+    def comparable(self, stored: Json) -> Any:
+        return self.decode(stored)
+
+    def describe(self, records: Records) -> Json:
+        return self.name
+
+    def schema(self, records: Records) -> Json:
+        return dict(self._schema)
+
+
+class _Str(Scalar):
+    def encode(self, value: Any) -> Json:
+        if type(value) is not str:
+            raise self.misfit(value)
+        if not value.isascii() and _SURROGATE_PAIR.search(value):
+            raise Misfit("two surrogates side by side would come back as one character")
+        return value
+
+
+class _Int(Scalar):
+    def encode(self, value: Any) -> Json:
+        if type(value) is not int:
+            raise self.misfit(value)
+        if value.bit_length() > MAX_INT_BITS:
+            raise Misfit(f"an int may have at most {MAX_INT_BITS:,} bits")
+        return value
+
+
+class _Float(Scalar):
+    """An int may stand for a float, as it may for a type checker, and it stays an int."""
+
+    def __init__(self) -> None:
+        super().__init__(float, "number", "number")
+        self.kinds = frozenset([float, int])
+
+    def encode(self, value: Any) -> Json:
+        if type(value) is float:
+            return value if math.isfinite(value) else repr(value)
+        if type(value) is int:
+            return INT.encode(value)
+        raise self.misfit(value)
+
+    def decode(self, stored: Json) -> Any:
+        if type(stored) in self.kinds:
+            return stored
+        if stored in _NOT_FINITE:
+            return float(stored)
+        raise self.misfit(stored)
+
+    def check(self, stored: Json) -> Json:
+        # Many senders cannot write 1.0.
+        whole = type(stored) is int and abs(stored) <= 2**53
+        return float(stored) if whole else super().check(stored)
+
+
+class _Spelled(Scalar):
+    """A type that is stored as a string."""
+
+    def __init__(
+        self, cls: type, spell: Convert, parse: Convert, order: str | None, **schema: str
+    ) -> None:
+        super().__init__(cls, "string", order)
+        self.kinds = frozenset([str])
+        self._spell, self._parse = spell, parse
+        self._schema |= schema
+
+    def encode(self, value: Any) -> Json:
+        return self._spell(super().encode(value))
+
+    def decode(self, stored: Json) -> Any:
+        if type(stored) is not str:
+            raise Misfit(f"expected {self.name} as a string, got {type_name(stored)}")
+        try:
+            return self._parse(stored)
+        except (ValueError, ArithmeticError, KeyError, OSError):
+            raise Misfit(f"{reprlib.repr(stored)} is not a valid {self.name}") from None
+
+
+def _spell_clock(value: datetime | time) -> str:
+    """ISO 8601, then the zone's name in brackets as in RFC 9557."""
+    zone, text = value.tzinfo, value.isoformat()
+    if isinstance(zone, ZoneInfo) and zone.key is not None:
+        return f"{text}[{zone.key}]"
+    if zone is not None and zone.utcoffset(None) is None:
+        raise Misfit(f"a {type_name(zone)} would lose its rules: use zoneinfo.ZoneInfo")
+    if value.fold:
+        raise Misfit("fold=1 would be lost without a zoneinfo.ZoneInfo")
+    return text
+
+
+def _parse_clock(cls: type[datetime] | type[time], text: str) -> datetime | time:
+    text, bracket, key = text.removesuffix("]").partition("[")
+    value = cls.fromisoformat(text)
+    if not bracket:
+        return value
+    zone = ZoneInfo(key)
+    for fold in (0, 1):
+        zoned = value.replace(tzinfo=zone, fold=fold)
+        if value.tzinfo is None or zoned.utcoffset() == value.utcoffset():
+            return zoned
+    if isinstance(value, time):
+        raise ValueError
+    # The zone's rules have changed since: keep the instant.
+    return value.astimezone(UTC).astimezone(zone)
+
+
+def _spell_duration(value: timedelta) -> str:
+    size = abs(value)
+    fraction = f".{size.microseconds:06}".rstrip("0") if size.microseconds else ""
+    return f"{'-' * (value.days < 0)}P{size.days}DT{size.seconds}{fraction}S"
+
+
+def _parse_duration(text: str) -> timedelta:
+    if not (match := _DURATION.fullmatch(text)):
+        raise ValueError
+    sign, *units, fraction = match.groups("0")
+    days, hours, minutes, whole = map(int, units)
+    size = timedelta(days, whole, int(fraction.ljust(6, "0")), hours=hours, minutes=minutes)
+    return -size if sign else size
+
+
+NONE = Scalar(type(None), "null")
+BOOL = Scalar(bool, "boolean")
+INT = _Int(int, "integer", "number")
+FLOAT = _Float()
+STR = _Str(str, "string", "str")
+DECIMAL = _Spelled(Decimal, str, Decimal, "number", format="decimal")
+TIMEDELTA = _Spelled(timedelta, _spell_duration, _parse_duration, "timedelta", format="duration")
+SCALARS: dict[type, Scalar] = {
+    shape.cls: shape
+    for shape in [
+        *(NONE, BOOL, INT, FLOAT, STR, DECIMAL, TIMEDELTA),
+        _Spelled(
+            bytes,
+            lambda value: base64.b64encode(value).decode(),
+            lambda text: base64.b64decode(text, validate=True),
+            None,
+            contentEncoding="base64",
+        ),
+        _Spelled(UUID, str, UUID, None, format="uuid"),
+        _Spelled(date, date.isoformat, date.fromisoformat, "date", format="date"),
+        _Spelled(time, _spell_clock, lambda text: _parse_clock(time, text), "time", format="time"),
+        _Spelled(
+            datetime,
+            _spell_clock,
+            lambda text: _parse_clock(datetime, text),
+            "datetime",
+            format="date-time",
+        ),
+    ]
+}
+
+
+def _is_plain(value: object) -> bool:
+    return type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value))
+
+
+def _stored_choice(value: object) -> Json:
+    if isinstance(value, enum.Enum):
+        by_value = all(_is_plain(member.value) for member in type(value))
+        return value.value if by_value else value.name
+    if value is None or _is_plain(value):
+        return value
+    raise Unstorable(f"the literal {value!r} has no JSON form")
+
+
+class Choice(Shape):
+    """A `Literal` or an enum. Members are stored by value, or by name if a value is not JSON."""
+
+    def __init__(self, name: str, values: Iterable[object]) -> None:
+        self.name = name
+        # Keyed by type too, since 1, 1.0 and True are equal.
+        self._stored = {(type(value), value): _stored_choice(value) for value in values}
+        self._values = {(type(s), s): value for (_, value), s in self._stored.items()}
+        if len(self._values) < len(self._stored):
+            raise Unstorable(f"two values of {name} would be stored alike")
+        self.kinds = frozenset(kind for kind, _ in self._values)
+
+    def encode(self, value: Any) -> Json:
+        return self._look_up(self._stored, value)
+
+    def decode(self, stored: Json) -> Any:
+        return self._look_up(self._values, stored)
+
+    def _look_up(self, table: dict[Any, Any], key: object) -> Any:
+        try:
+            return table[type(key), key]
+        except (KeyError, TypeError):
+            choices = ", ".join(repr(choice) for _, choice in table)
+            raise Misfit(f"expected one of {choices}, got {reprlib.repr(key)}") from None
+
+    def describe(self, records: Records) -> Json:
+        return {"choice": sorted(self._stored.values(), key=dumps)}
+
+    def schema(self, records: Records) -> Json:
+        return {"enum": list(self._stored.values())}

@@ -1,0 +1,51 @@
+"""Stored JSON as text. It is all ASCII, so NUL and lone surrogates pass through PostgreSQL."""
+
+import json
+from collections.abc import Callable
+
+from stepwell.errors import TooLarge
+from stepwell.limits import MAX_DEPTH
+from stepwell.values.shape import Json
+
+
+def _encoder(*, sort_keys: bool) -> Callable[[Json], str]:
+    return json.JSONEncoder(
+        separators=(",", ":"), allow_nan=False, check_circular=False, sort_keys=sort_keys
+    ).encode
+
+
+dumps = _encoder(sort_keys=False)
+canonical = _encoder(sort_keys=True)
+"""Equal text for equal values. Unlike `==` it tells `1`, `1.0` and `True` apart."""
+
+
+def same(one: Json, other: Json) -> bool:
+    return one is other or (one == other and canonical(one) == canonical(other))
+
+
+def too_deep(what: str) -> TooLarge:
+    return TooLarge(f"{what} contains itself or is nested deeper than the limit of {MAX_DEPTH}")
+
+
+def measure(what: str, stored: Json, max_bytes: int) -> int:
+    """The size of `stored` in bytes, if it is within the limits."""
+    text = dumps(stored)
+    if len(text) > max_bytes:
+        raise TooLarge(
+            f"{what} takes {len(text):,} bytes; the limit is {max_bytes:,}. "
+            "Keep large data elsewhere and store a reference, or raise the flow's max_bytes"
+        )
+    if len(text) > 2 * MAX_DEPTH and text.count("[") + text.count("{") > MAX_DEPTH:
+        level = [stored] if type(stored) in (list, dict) else []
+        for _ in range(MAX_DEPTH):
+            level = [
+                part
+                for whole in level
+                for part in (whole.values() if type(whole) is dict else whole)
+                if type(part) in (list, dict)
+            ]
+            if not level:
+                break
+        else:
+            raise too_deep(what)
+    return len(text)
