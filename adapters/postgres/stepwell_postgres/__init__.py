@@ -1,0 +1,16 @@
+"""Stepwell on PostgreSQL. It needs the `postgres` extra."""
+
+try:
+    import psycopg_pool as _  # noqa: F401
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(
+        "stepwell_postgres needs psycopg: install Stepwell with the extra [postgres] or [all]"
+    ) from error
+
+from stepwell_postgres import errors
+from stepwell_postgres.client import AsyncClient, Client
+from stepwell_postgres.local import local_database
+from stepwell_postgres.schema import migrate
+from stepwell_postgres.worker import Worker
+
+__all__ = ["AsyncClient", "Client", "Worker", "errors", "local_database", "migrate"]

@@ -1,0 +1,205 @@
+"""`Client` and `AsyncClient`: the shared operations, each with its own way of waiting."""
+
+import asyncio
+import threading
+from typing import Any, Self, TypeVar
+
+from stepwell.errors import InvalidArgument
+from stepwell.limits import check_count
+from stepwell.runtime.client import DEFAULT_SCOPE, AwaitingClient, BaseClient, BlockingClient
+from stepwell.runtime.store import Op
+from stepwell.times import Duration, seconds
+from stepwell_postgres.identity import identify
+from stepwell_postgres.io.address import DEFAULT_SCHEMA, Address, to_conninfo
+from stepwell_postgres.io.batching import Batcher
+from stepwell_postgres.io.driver import AsyncDriver, Driver, perform, perform_async
+from stepwell_postgres.io.loop_thread import LoopThread
+from stepwell_postgres.io.requests import Batch, Watch
+from stepwell_postgres.store import PostgresStore, sight
+from stepwell_postgres.watcher import Watcher
+
+T = TypeVar("T")
+
+
+class _Session:
+    """What a client shares with its `scoped` copies."""
+
+    def __init__(
+        self, address: Address, listen: str, connections: int, poll: float, patience: float
+    ) -> None:
+        self.address, self.listen = address, listen
+        self.connections, self.poll, self.patience = connections, poll, patience
+        self.store = PostgresStore()
+        self.opened = self.closed = False
+        self.watcher: Watcher | None = None
+
+    def run(self, op: Op[Any]) -> Any:
+        raise NotImplementedError
+
+    def check_not_closed(self) -> None:
+        if self.closed:
+            raise InvalidArgument("this client has been closed; make a new one")
+
+    def watcher_on(self, driver: AsyncDriver) -> Watcher:
+        self.check_not_closed()
+        if self.watcher is None:
+            self.watcher = Watcher(driver, self.listen, self.store.identity.channel, self.poll)
+        return self.watcher
+
+    async def close_async(self, driver: AsyncDriver) -> None:
+        await driver.close()
+        if watcher := self.watcher:
+            self.watcher = None
+            await watcher.close()
+
+
+class _BlockingSession(_Session):
+    def __init__(self, *options: Any) -> None:
+        super().__init__(*options)
+        self._driver = Driver(self.address, self.connections, self.patience)
+        self._lock = threading.Lock()
+        self._background: tuple[LoopThread, AsyncDriver] | None = None
+
+    def open(self) -> None:
+        with self._lock:
+            self.check_not_closed()
+            if not self.opened:
+                self.store.identity = self._driver.first_contact(identify(self.address.schema))
+                self.opened = True
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed, self.opened = True, False
+            background, self._background = self._background, None
+        self._driver.close()
+        if background:
+            thread, driver = background
+            thread.submit(self.close_async(driver)).result()
+            thread.close()
+
+    def run(self, op: Op[T]) -> T:
+        if not self.opened:
+            self.open()
+        return perform(op, self._reply_to)
+
+    def _reply_to(self, request: Any) -> Any:
+        if not isinstance(request, Watch):
+            return self._driver.reply_to(request)
+        # Often the run has ended, and no thread is needed.
+        [sighting] = self._driver.run(sight([(request.scope, request.id)]))
+        if sighting is None or sighting.ended or request.timeout == 0:
+            return sighting
+        with self._lock:
+            self.check_not_closed()
+            if self._background is None:
+                driver = AsyncDriver(self.address, 1, self.patience)
+                self._background = LoopThread("stepwell-watcher"), driver
+            thread, driver = self._background
+            watching = thread.submit(self._watch(driver, request))
+        try:
+            return watching.result()
+        finally:
+            watching.cancel()
+
+    async def _watch(self, driver: AsyncDriver, request: Watch) -> Any:
+        return await self.watcher_on(driver).watch(request)
+
+
+class _AsyncSession(_Session):
+    def __init__(self, *options: Any) -> None:
+        super().__init__(*options)
+        self._driver = AsyncDriver(self.address, self.connections, self.patience)
+        self._batcher = Batcher(self._driver)
+        self._lock = asyncio.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
+
+    async def open(self) -> None:
+        if self._loop not in (None, asyncio.get_running_loop()):
+            raise InvalidArgument("an AsyncClient serves only the event loop that opened it")
+        async with self._lock:
+            self.check_not_closed()
+            if not self.opened:
+                op = identify(self.address.schema)
+                self.store.identity = await self._driver.first_contact(op)
+                self.opened, self._loop = True, asyncio.get_running_loop()
+
+    async def close(self) -> None:
+        self.closed, self.opened = True, False
+        await self.close_async(self._driver)
+
+    async def run(self, op: Op[T]) -> T:
+        if not self.opened or self._loop is not asyncio.get_running_loop():
+            await self.open()
+        return await perform_async(op, self._reply_to)
+
+    def _reply_to(self, request: Any) -> Any:
+        if isinstance(request, Batch):
+            return self._batcher.submit(request)
+        if isinstance(request, Watch):
+            return self.watcher_on(self._driver).watch(request)
+        return self._driver.reply_to(request)
+
+
+class _PostgresClient(BaseClient):
+    _session_class: type[_Session]
+    _session: Any
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        scope: str = DEFAULT_SCOPE,
+        schema: str = DEFAULT_SCHEMA,
+        connections: int = 10,
+        poll: Duration = 1.0,
+        patience: Duration = 10.0,
+        listen_url: str | None = None,
+    ) -> None:
+        """Connects on first use, with up to `connections` connections.
+
+        A call keeps trying for `patience` while the database is unavailable. A wait for a result
+        listens for hints on one more connection, to `listen_url` if that is given, and looks for
+        itself every `poll`.
+        """
+        self._session = self._session_class(
+            Address(url, schema),
+            to_conninfo(listen_url or url),
+            check_count("connections", connections),
+            seconds("poll", poll),
+            seconds("patience", patience, zero=True),
+        )
+        super().__init__(self._session.store, self._session.run, scope)
+
+
+class Client(_PostgresClient, BlockingClient):
+    """Starts, signals and reads runs. Threads may share one."""
+
+    _session_class = _BlockingSession
+
+    def __enter__(self) -> Self:
+        self._session.open()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the connections, also for the clients that `scoped` made."""
+        self._session.close()
+
+
+class AsyncClient(_PostgresClient, AwaitingClient):
+    """`Client` for asyncio. Concurrent starts share round trips."""
+
+    _session_class = _AsyncSession
+
+    async def __aenter__(self) -> Self:
+        await self._session.open()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Close the connections, also for the clients that `scoped` made."""
+        await self._session.close()

@@ -1,0 +1,90 @@
+"""Wake-up hints, over NOTIFY. Any of them may be lost: polling alone is correct.
+
+A hint is a letter and an opaque key, since every role can hear every channel. They are sent
+after a commit, never inside one, where they would serialise the commits of the whole server.
+"""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Callable, Iterable
+
+import psycopg
+from psycopg import AsyncConnection
+
+from stepwell.runtime.store import Op
+from stepwell_postgres.io.address import CONNECT, unavailable
+from stepwell_postgres.io.driver import cut, cut_after
+from stepwell_postgres.io.requests import Query
+
+log = logging.getLogger("stepwell")
+
+DUE, MAIL, ENDED = "d", "m", "e"
+_PER_NOTIFICATION = 500
+"""A payload holds 8,000 bytes."""
+
+
+def run_key(scope: str, id: str) -> str:
+    return hashlib.blake2s(f"{scope}\n{id}".encode(), digest_size=6).hexdigest()
+
+
+def due(fingerprint: str) -> str:
+    return DUE + fingerprint[:12]
+
+
+def announce(channel: str, hints: Iterable[str]) -> Op[None]:
+    hints = list(hints)
+    for start in range(0, len(hints), _PER_NOTIFICATION):
+        payload = " ".join(hints[start : start + _PER_NOTIFICATION])
+        yield Query("select pg_notify(%s, %s)", (channel, payload), best_effort=True)
+
+
+class Listener:
+    """Calls `hear` with the hints of each notification, and with None when some may be lost."""
+
+    def __init__(
+        self, conninfo: str, channel: str, poll: float, hear: Callable[[list[str] | None], None]
+    ) -> None:
+        self._conninfo, self._channel, self._hear = conninfo, channel, hear
+        self._poll, self._interval = poll, max(2 * poll, 1.0)
+        self._connection: AsyncConnection[object] | None = None
+        self._closed = False
+        self._task = asyncio.create_task(self._keep_listening())
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._connection:
+            cut(self._connection)
+        else:
+            self._task.cancel()
+        await asyncio.wait([self._task])
+
+    async def _keep_listening(self) -> None:
+        warned = False
+        while not self._closed:
+            try:
+                self._connection = await AsyncConnection.connect(self._conninfo, **CONNECT)
+                warned = False
+                await self._listen(self._connection)
+            except psycopg.Error as error:
+                if not warned and not self._closed:
+                    log.warning("polling until the listener is back; %s", unavailable(error))
+                warned = True
+            finally:
+                connection, self._connection = self._connection, None
+                if connection:
+                    await connection.close()
+            if not self._closed:
+                await asyncio.sleep(self._poll)
+
+    async def _listen(self, connection: AsyncConnection[object]) -> None:
+        listen = f'listen "{self._channel}"'.encode()
+        with cut_after(self._interval, connection):
+            await connection.execute(listen)
+        self._hear(None)
+        while True:
+            async for notification in connection.notifies(timeout=self._interval):
+                self._hear(notification.payload.split())
+            # Only a round trip shows that a quiet connection has not been black-holed.
+            with cut_after(self._interval, connection):
+                await connection.execute(listen)

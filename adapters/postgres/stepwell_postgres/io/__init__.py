@@ -1,0 +1,1 @@
+"""Connections, and the two small drivers that carry out operations on them."""

@@ -1,0 +1,80 @@
+"""Where a store is, and how to connect to it."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import attrs
+import psycopg
+from psycopg.conninfo import conninfo_to_dict, make_conninfo
+
+from stepwell.errors import InvalidArgument, printable
+from stepwell.limits import check_id
+from stepwell_postgres.errors import DatabaseUnavailable
+
+DEFAULT_SCHEMA = "stepwell"
+
+CONNECT: dict[str, Any] = {
+    "autocommit": True,
+    # Through PgBouncer, one client can run another's prepared statement.
+    "prepare_threshold": None,
+}
+_DEFAULTS: dict[str, Any] = {
+    "fallback_application_name": "stepwell",
+    "connect_timeout": 10,
+    # Notice a dead peer in about half a minute, not in hours.
+    "keepalives_idle": 15,
+    "keepalives_interval": 5,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 30_000,
+}
+_MALFORMED = (
+    "the database URL is malformed: it looks like postgresql://user:password@host:5432/name, "
+    "with no driver after `postgresql`, and with any @ / or % in the password percent-encoded"
+)
+
+
+def to_conninfo(url: str) -> str:
+    # libpq's own messages quote the URL, or the part of a password that it took for a host.
+    try:
+        given: dict[str, Any] = conninfo_to_dict(url)
+    except (psycopg.Error, TypeError, AttributeError, ValueError):
+        raise InvalidArgument(_MALFORMED) from None
+    misread = "@" in given.get("host", "")[1:] + given.get("dbname", "")
+    if "://" in url and (misread or given.get("port", "").strip("0123456789,")):
+        raise InvalidArgument(_MALFORMED)
+    return make_conninfo("", **(_DEFAULTS | given | {"client_encoding": "UTF8"}))
+
+
+def _check_schema(schema: str) -> str:
+    if len(check_id("the schema's name", schema).encode()) > 63:
+        raise InvalidArgument(f"the schema's name {schema!r} is longer than PostgreSQL's 63 bytes")
+    return schema
+
+
+@attrs.frozen
+class Address:
+    conninfo: str = attrs.field(converter=to_conninfo, repr=False)
+    schema: str = attrs.field(converter=_check_schema)
+
+    @cached_property
+    def quoted_schema(self) -> str:
+        return psycopg.sql.Identifier(self.schema).as_string()
+
+    def sql(self, template: str) -> str:
+        """A statement for a call with parameters, where a literal % is doubled."""
+        return template.replace("{schema}", self.quoted_schema.replace("%", "%%"))
+
+
+def unavailable(error: Exception) -> DatabaseUnavailable:
+    return DatabaseUnavailable(f"the database is unavailable: {printable(str(error).strip())}")
+
+
+@contextlib.contextmanager
+def reaching() -> Iterator[None]:
+    """For a first contact, where waiting would only hide a wrong URL."""
+    try:
+        yield
+    except psycopg.OperationalError as error:
+        raise unavailable(error) from None

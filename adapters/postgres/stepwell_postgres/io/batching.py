@@ -1,0 +1,54 @@
+"""Puts the batches of concurrent async callers into shared round trips."""
+
+import asyncio
+import itertools
+from collections import deque
+from typing import Any
+
+from stepwell_postgres.io.driver import AsyncDriver
+from stepwell_postgres.io.requests import MOST_BYTES, MOST_ITEMS, Batch
+
+_Waiting = tuple[Batch, asyncio.Future[list[Any]]]
+
+
+class Batcher:
+    """No timer: what arrives during one round trip goes into the next."""
+
+    def __init__(self, driver: AsyncDriver) -> None:
+        self._driver = driver
+        self._queues: dict[object, tuple[deque[_Waiting], asyncio.Task[None]]] = {}
+
+    def submit(self, batch: Batch) -> asyncio.Future[list[Any]]:
+        if batch.op not in self._queues:
+            queue = deque[_Waiting]()
+            self._queues[batch.op] = queue, asyncio.create_task(self._flush(batch.op, queue))
+        future = asyncio.get_running_loop().create_future()
+        self._queues[batch.op][0].append((batch, future))
+        return future
+
+    async def _flush(self, op: Any, queue: deque[_Waiting]) -> None:
+        try:
+            while queue:
+                group: list[_Waiting] = []
+                items: list[Any] = []
+                size = 0
+                while queue and len(items) < MOST_ITEMS and size < MOST_BYTES:
+                    group.append(queue.popleft())
+                    items += group[-1][0].items
+                    size += group[-1][0].size
+                await self._send(op, group, items)
+        finally:
+            del self._queues[op]
+
+    async def _send(self, op: Any, group: list[_Waiting], items: list[Any]) -> None:
+        try:
+            replies = iter(await self._driver.run(op(items)))
+        except Exception as error:
+            for _, future in group:
+                if not future.done():
+                    future.set_exception(error)
+            return
+        for batch, future in group:
+            own = list(itertools.islice(replies, len(batch.items)))
+            if not future.done():
+                future.set_result(own)

@@ -1,0 +1,62 @@
+"""What an operation may yield to a driver."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import attrs
+
+from stepwell.runtime.store import Op
+
+Rows: TypeAlias = list[tuple[Any, ...]]
+
+
+@attrs.define
+class Query:
+    """One statement, which commits by itself. The reply is its rows.
+
+    `{schema}` in `sql` stands for the schema. A driver sends it again if the connection fails, so
+    it must be safe to repeat.
+    """
+
+    sql: str
+    params: tuple[Any, ...] = ()
+    best_effort: bool = False
+    """Try once, and give no rows if that fails."""
+
+
+def call(function: str, *params: Any) -> Query:
+    """A call of one of the schema's functions."""
+    return Query(f"select * from {{schema}}.{function}({', '.join(['%s'] * len(params))})", params)
+
+
+@attrs.define
+class Transaction:
+    """Run the queries of `op()` in one transaction. The reply is what the operation returns."""
+
+    op: Callable[[], Op[Any]]
+
+
+@attrs.define
+class Batch:
+    """Run `op(items)`, which returns a list as long as `items`. That list is the reply.
+
+    An async driver may put the items of several callers into one call.
+    """
+
+    op: Callable[[list[Any]], Op[list[Any]]]
+    items: list[Any]
+    size: int = 0
+
+
+MOST_ITEMS = 1_000
+MOST_BYTES = 4 * 2**20
+"""A batch takes no more once it has either."""
+
+
+@attrs.define
+class Watch:
+    """Park until the run ends or is gone. Raises `TimeoutError` after `timeout`."""
+
+    scope: str
+    id: str
+    timeout: float | None

@@ -1,0 +1,106 @@
+"""Takes due runs whenever a hint, a timer, a free slot or the poll says that there may be some."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Collection
+
+from stepwell.times import SECOND
+from stepwell.values.text import dumps
+from stepwell_postgres.identity import Identity, new_token
+from stepwell_postgres.io.driver import AsyncDriver
+from stepwell_postgres.io.requests import call
+from stepwell_postgres.worker.claim import Claim
+from stepwell_postgres.worker.options import Options
+
+_MOST_AT_ONCE = 500
+
+
+class Claimer:
+    def __init__(
+        self,
+        options: Options,
+        driver: AsyncDriver,
+        identity: Identity,
+        held: Collection[Claim],
+        hold: Callable[[str, str, str, int, float], None],
+    ) -> None:
+        self._options, self._driver, self._identity = options, driver, identity
+        self._held, self._hold = held, hold
+        self._fingerprints = dumps(list(options.programs))
+        self._wanted = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._next_sweep = 0.0
+        self._misses = 0
+        self._stopped = self._hinted = False
+        self.backlog = False
+        """Whether runs are due that this worker has had no room for."""
+
+    @property
+    def room(self) -> int:
+        return self._options.concurrency - len(self._held)
+
+    async def serve(self) -> None:
+        while not self._stopped:
+            await self.claim()
+            await self._wanted.wait()
+
+    def stop(self) -> None:
+        """A claim under way still ends: cancelled, it would strand its runs for a lease."""
+        self._stopped = True
+        self._wanted.set()
+
+    def sweep_soon(self) -> None:
+        self._next_sweep = 0
+        self._wanted.set()
+
+    def due_in(self, seconds: float) -> None:
+        loop = asyncio.get_running_loop()
+        if seconds <= 0:
+            self.backlog = self._hinted = True
+            self.made_room()
+        elif self._timer is None or loop.time() + seconds < self._timer.when():
+            if self._timer:
+                self._timer.cancel()
+            self._timer = loop.call_later(seconds, self._wanted.set)
+
+    def made_room(self) -> None:
+        if self.backlog and self.room > 0:
+            self._wanted.set()
+
+    async def claim(self) -> int:
+        options, began, token = self._options, time.monotonic(), new_token()
+        self._wanted.clear()
+        self._hinted = False
+        if self._timer:
+            self._timer.cancel()
+        self._timer, sweep = None, began >= self._next_sweep
+        if sweep:
+            self._next_sweep = began + options.poll / 2
+        # After an outage our own leases may have lapsed, with their nodes still running.
+        own = list({claim.token for claim in self._held})
+        limit = min(self.room, _MOST_AT_ONCE)
+        arguments = (
+            self._fingerprints,
+            token,
+            options.lease_micros,
+            limit,
+            f"{{{dumps(own)[1:-1]}}}",
+        )
+        query = call("claim_runs", self._identity.epoch, *arguments, sweep)
+        [[(now, runs, next_due)]] = await self._driver.reply_to(query)
+        self._identity.clock.observe(now)
+        for scope, id, fingerprint in runs:
+            self._hold(scope, id, fingerprint, token, began + options.lease)
+
+        wait = math.inf if next_due is None else (next_due - now) / SECOND
+        # A hint may have come since the statement began.
+        hinted, self.backlog = self._hinted, wait <= 0
+        self._misses = self._misses + 1 if wait <= 0 and len(runs) < limit else 0
+        if self._misses:
+            wait = 0.001 * 2 ** min(self._misses, 20)  # Due, but locked by someone.
+        self.due_in(options.poll)
+        self.due_in(0 if hinted else wait)
+        if self._stopped:
+            self._wanted.set()
+        return len(runs)

@@ -1,0 +1,69 @@
+"""Group commit, and its twin for reading: whatever is ready shares one round trip."""
+
+import asyncio
+import time
+from collections import deque
+from collections.abc import Collection
+
+from stepwell_postgres.commits import Entry, commit_apart
+from stepwell_postgres.identity import Identity
+from stepwell_postgres.io.driver import AsyncDriver
+from stepwell_postgres.io.requests import MOST_BYTES, MOST_ITEMS
+from stepwell_postgres.loading import read_runs
+from stepwell_postgres.worker.claim import Claim
+from stepwell_postgres.worker.options import Options
+
+LANES = 2
+"""While the database stores one batch, Python prepares the next."""
+_SMALL_BATCH = 16
+
+
+class Queue:
+    """Claims that wait for a round trip. No timer waits for a batch to fill."""
+
+    def __init__(self) -> None:
+        self.claims = deque[Claim]()
+        self._ready = asyncio.Event()
+
+    def add(self, claim: Claim) -> None:
+        if not self.claims:
+            self._ready.set()
+        self.claims.append(claim)
+
+    async def wait(self) -> None:
+        while not self.claims:
+            self._ready.clear()
+            await self._ready.wait()
+
+
+async def serve_commits(
+    queue: Queue, held: Collection[Claim], driver: AsyncDriver, identity: Identity, options: Options
+) -> None:
+    while True:
+        await queue.wait()
+        claims: list[Claim] = []
+        entries: list[Entry] = []
+        # A share, or runs that move in step would all take one lane.
+        most, size = min(max(-(-len(held) // LANES), _SMALL_BATCH), MOST_ITEMS), 0
+        while queue.claims and len(claims) < most and size < MOST_BYTES:
+            claim = queue.claims.popleft()
+            if entry := claim.propose():
+                claims.append(claim)
+                entries.append(entry)
+                size += len(entry.events)
+        if entries:
+            # `commit_moments` extends any lease that has less than this left.
+            expires = time.monotonic() + 0.75 * options.lease
+            verdicts = await driver.run(commit_apart(identity, options.lease_micros, entries))
+            for claim, verdict in zip(claims, verdicts, strict=True):
+                claim.judged(verdict, expires)
+
+
+async def serve_loads(queue: Queue, driver: AsyncDriver) -> None:
+    while True:
+        await queue.wait()
+        claims = [queue.claims.popleft() for _ in range(min(len(queue.claims), MOST_ITEMS))]
+        known = [(claim.run, claim.cost) for claim in claims]
+        readings = await driver.run(read_runs(known, inbox_bytes=MOST_BYTES))
+        for claim, reading in zip(claims, readings, strict=True):
+            claim.loaded(reading)

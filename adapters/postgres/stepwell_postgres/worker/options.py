@@ -1,0 +1,27 @@
+"""A worker's options, checked."""
+
+from concurrent.futures import Executor
+
+import attrs
+
+from stepwell.graph.compiler import Program
+from stepwell.times import SECOND
+from stepwell_postgres.io.address import Address
+
+
+@attrs.frozen(kw_only=True)
+class Options:
+    address: Address
+    listen: str = attrs.field(repr=False)
+    programs: dict[str, Program]
+    resources: object
+    executor: Executor | None
+    concurrency: int
+    connections: int
+    lease: float
+    poll: float
+    grace: float
+
+    @property
+    def lease_micros(self) -> int:
+        return round(self.lease * SECOND)

@@ -1,0 +1,60 @@
+"""Renews leases, on a thread and a connection of its own.
+
+So a node that blocks the event loop, or a long commit, costs no run its claim.
+"""
+
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+
+from stepwell.errors import StepwellError
+from stepwell.values.text import dumps
+from stepwell_postgres.identity import Identity
+from stepwell_postgres.io.driver import Driver
+from stepwell_postgres.io.requests import MOST_ITEMS, call
+from stepwell_postgres.worker.claim import Claim
+from stepwell_postgres.worker.options import Options
+
+log = logging.getLogger("stepwell")
+
+
+class Renewer:
+    def __init__(self, options: Options, identity: Identity, held: set[Claim]) -> None:
+        self._options, self._identity, self._held = options, identity, held
+        self._loop = asyncio.get_running_loop()
+        self._driver = Driver(options.address, 1, patience=options.lease / 8)
+        self._closed = threading.Event()
+        threading.Thread(target=self._serve, name="stepwell-leases", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _serve(self) -> None:
+        lease = self._options.lease
+        while not self._closed.wait(lease / 8):
+            soon = time.monotonic() + 0.65 * lease
+            claims = [claim for claim in self._held.copy() if claim.expires < soon]
+            try:
+                # The event loop meets the same errors, and reports them.
+                with contextlib.suppress(StepwellError):
+                    for start in range(0, len(claims), MOST_ITEMS):
+                        self._renew(claims[start : start + MOST_ITEMS])
+            except Exception:
+                if not self._closed.is_set():
+                    log.exception("leases could not be renewed")
+        self._driver.close()
+
+    def _renew(self, claims: list[Claim]) -> None:
+        batch = dumps([{"scope": c.run.scope, "id": c.run.id, "token": c.token} for c in claims])
+        expires = time.monotonic() + self._options.lease
+        query = call("renew_claims", self._identity.epoch, self._options.lease_micros, batch)
+        for number, renewed in self._driver.reply_to(query):
+            claim = claims[number - 1]
+            if renewed:
+                lapsed, claim.expires = claim.expires < time.monotonic(), expires
+                if lapsed:
+                    self._loop.call_soon_threadsafe(claim.proceed)
+            else:
+                self._loop.call_soon_threadsafe(claim.lost)

@@ -1,0 +1,134 @@
+"""`Worker`: the ways to open, run and stop one."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor
+from typing import Any, Self
+
+from stepwell.errors import InvalidArgument
+from stepwell.graph.flow import Flow, programs
+from stepwell.limits import check_count
+from stepwell.times import Duration, seconds
+from stepwell_postgres.io.address import DEFAULT_SCHEMA, Address, to_conninfo
+from stepwell_postgres.io.loop_thread import LoopThread
+from stepwell_postgres.worker.engine import Engine
+from stepwell_postgres.worker.options import Options
+
+
+class Worker:
+    """Runs the nodes of `flows`, for every scope, while it is open.
+
+    `with` opens it on a thread of its own, `async with` on the caller's event loop, and `run()`
+    in the foreground. It holds up to `concurrency` runs at once, each under a `lease` that it
+    renews; if it dies, others take its runs when their leases end. `def` nodes run on `executor`,
+    or on threads of its own. Closing gives running nodes most of `grace` to finish.
+
+    It uses up to `connections` connections, one more for leases, and one that listens for hints,
+    to `listen_url` if that is given. Without hints it finds work every `poll`.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        flows: Sequence[Flow[Any, Any]],
+        *,
+        resources: object = None,
+        concurrency: int = 100,
+        lease: Duration = 30.0,
+        executor: Executor | None = None,
+        grace: Duration = 25.0,
+        schema: str = DEFAULT_SCHEMA,
+        connections: int = 4,
+        poll: Duration = 1.0,
+        listen_url: str | None = None,
+    ) -> None:
+        if isinstance(executor, ProcessPoolExecutor):
+            raise InvalidArgument("executor= must run threads; for more cores, run more workers")
+        self._options = Options(
+            address=Address(url, schema),
+            listen=to_conninfo(listen_url or url),
+            programs=programs(flows),
+            resources=resources,
+            executor=executor,
+            concurrency=check_count("concurrency", concurrency),
+            connections=check_count("connections", connections),
+            lease=seconds("lease", lease),
+            poll=seconds("poll", poll),
+            grace=seconds("grace", grace, zero=True),
+        )
+        self._engine: Engine | None = None
+        self._thread: LoopThread | None = None
+        self._stop = threading.Event()
+
+    async def __aenter__(self) -> Self:
+        await self._open(by_hand=False)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        engine, self._engine = self._engine, None
+        if engine:
+            await engine.close()
+
+    def __enter__(self) -> Self:
+        self._open_on_thread(by_hand=False)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        thread, self._thread = self._thread, None
+        if thread is None:
+            return
+        try:
+            # An async node that blocks the loop must not hold up the exit.
+            with contextlib.suppress(TimeoutError):
+                thread.submit(self.__aexit__()).result(max(self._options.grace, 1))
+        finally:
+            self._engine = None
+            thread.close()
+
+    def run(self) -> None:
+        """Work until SIGTERM, SIGINT or `stop()`, then drain. A second signal acts as usual."""
+        in_main = threading.current_thread() is threading.main_thread()
+        numbers = (signal.SIGTERM, signal.SIGINT) if in_main else ()
+        with self, contextlib.ExitStack() as handlers:
+            for number in numbers:
+                earlier = signal.signal(
+                    number, lambda *_: threading.Thread(target=self.stop).start()
+                )
+                handlers.callback(signal.signal, number, earlier)
+            self._stop.wait()
+        self._stop.clear()
+
+    def stop(self) -> None:
+        """Make `run()` drain and return. Any thread may call it."""
+        self._stop.set()
+
+    def step(self) -> int:
+        """One pass, on a worker that is not open. Returns how many runs it claimed.
+
+        Each goes on until it parks or ends, or for about a second.
+        """
+        thread, engine = self._open_on_thread(by_hand=True)
+        try:
+            return thread.submit(engine.step()).result()
+        finally:
+            self.__exit__()
+
+    async def _open(self, *, by_hand: bool) -> Engine:
+        if self._engine:
+            raise InvalidArgument("this worker is open already")
+        engine = Engine(self._options, self.stop, by_hand=by_hand)
+        await engine.open()
+        self._engine = engine
+        return engine
+
+    def _open_on_thread(self, *, by_hand: bool) -> tuple[LoopThread, Engine]:
+        thread = LoopThread("stepwell-worker")
+        try:
+            engine = thread.submit(self._open(by_hand=by_hand)).result()
+        except BaseException:
+            thread.close()
+            raise
+        self._thread = thread
+        return thread, engine

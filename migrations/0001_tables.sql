@@ -1,0 +1,115 @@
+-- Every migration runs with search_path set to Stepwell's schema.
+--
+-- Values are `json`, never `jsonb`, and SQL never looks inside them: only so do NUL and lone
+-- surrogates survive. Keys are collated "C", which is fast and outlives changes to the C library.
+
+-- One row. The epoch is random, since a counter would repeat after a restore.
+create table store (
+    id uuid not null,
+    epoch uuid not null
+);
+insert into store values (gen_random_uuid(), gen_random_uuid());
+
+create table flows (
+    fingerprint text collate "C" primary key,
+    name text collate "C" not null,
+    document json not null,
+    settings json not null,
+    created_at timestamptz not null default clock_timestamp(),
+    -- When a worker last opened with it. A start by name takes the latest.
+    served_at timestamptz
+);
+create index flows_by_name on flows (name);
+
+-- Also the queue and the timer wheel. All but `claim` can be derived from `moments`.
+create table runs (
+    scope text collate "C" not null,
+    id text collate "C" not null,
+    revision bigint not null,
+    claim bigint,
+    -- When a worker should next take the run. Under a claim, the end of the lease.
+    wake_at timestamptz,
+    created_at timestamptz not null,
+    ended_at timestamptz,
+    -- The signals in the run's mailbox.
+    unread integer not null default 0,
+    status text collate "C" not null,
+    flow text collate "C" not null,
+    fingerprint text collate "C" not null,
+    -- How the run ended, if that is short, so that a result needs no fold.
+    outcome json,
+    primary key (scope, id)
+) with (
+    -- A step changes no indexed column, and the spare room keeps its update on the page.
+    fillfactor = 70,
+    -- By count, not by share: finished runs must not put off the vacuum that claims depend on.
+    autovacuum_vacuum_scale_factor = 0.01,
+    autovacuum_vacuum_threshold = 5000
+);
+-- Led by the fingerprint, so that runs that a worker cannot serve do not slow its claims.
+create index runs_due on runs (fingerprint, wake_at) where wake_at is not null;
+
+create table moments (
+    scope text collate "C" not null,
+    run_id text collate "C" not null,
+    revision bigint not null,
+    at timestamptz not null,
+    -- The claim, or the start, that committed it: how a sender knows its own after a lost reply.
+    token bigint,
+    format smallint not null,
+    events json not null,
+    primary key (scope, run_id, revision)
+);
+
+-- A cache. Any row may be deleted.
+create table snapshots (
+    scope text collate "C" not null,
+    run_id text collate "C" not null,
+    revision bigint not null,
+    format smallint not null,
+    run json not null,
+    primary key (scope, run_id)
+);
+
+-- Messages that no moment has taken yet. No foreign key: a sender never waits for the run's row.
+create table inbox (
+    scope text collate "C" not null,
+    run_id text collate "C" not null,
+    number bigint generated always as identity,
+    at timestamptz not null,
+    -- False until the run is known to be due. Workers sweep these, so no wake-up is lost.
+    woken boolean not null,
+    size integer not null,
+    id text not null,
+    name text not null,
+    value json not null,
+    primary key (scope, run_id, number)
+) with (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 1000);
+create index inbox_unwoken on inbox (at) where not woken;
+
+-- Every signal id that a run has accepted.
+create table receipts (
+    scope text collate "C" not null,
+    run_id text collate "C" not null,
+    id text collate "C" not null,
+    token bigint not null,
+    digest text not null,
+    primary key (scope, run_id, id)
+);
+
+-- The engine's times are microseconds since 1970.
+create function micros(timestamptz) returns bigint language sql stable
+return (extract(epoch from $1) * 1000000)::bigint;
+
+create function instant(bigint) returns timestamptz language sql stable
+return to_timestamp(0) + $1 * interval '1 microsecond';
+
+-- Volatile, and called first: its lock on `store` lasts to the commit, so that no write can cross
+-- a change of the epoch.
+create function check_epoch(p_epoch uuid) returns void language plpgsql
+set search_path from current as $$
+begin
+    if not exists (select from store where epoch = p_epoch) then
+        raise 'the epoch has changed' using errcode = 'SW001';
+    end if;
+end $$;

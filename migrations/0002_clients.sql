@@ -1,0 +1,218 @@
+-- What clients call. The functions carry out decisions; the core makes them.
+--
+-- They are PL/pgSQL so that plans are kept without prepared statements, which PgBouncer cannot
+-- carry. A kept plan may date from when the tables were empty, so each statement reaches a big
+-- table only through a lateral subquery on its key, or by ctid, with other scans switched off.
+--
+-- A batch is a JSON array of keys and numbers. Its events come apart from it, a line for each
+-- entry, since parsing them as part of the batch would fail on NUL.
+
+create function register_flow(
+    p_fingerprint text, p_name text, p_document json, p_settings json, p_serving boolean
+) returns void language plpgsql set search_path from current as $$
+begin
+    insert into flows (fingerprint, name, document, settings)
+    values (p_fingerprint, p_name, p_document, p_settings)
+    on conflict do nothing;
+    if p_serving then
+        update flows set settings = p_settings, served_at = clock_timestamp()
+        where fingerprint = p_fingerprint;
+    end if;
+end $$;
+
+create function read_flow(p_fingerprint text) returns table (document text, settings text)
+language plpgsql stable set search_path from current as $$
+begin
+    return query
+    select f.document::text, f.settings::text from flows f where f.fingerprint = p_fingerprint;
+end $$;
+
+create function latest_flow(p_name text) returns table (fingerprint text, served_at bigint)
+language plpgsql stable set search_path from current as $$
+begin
+    return query
+    select f.fingerprint, micros(f.served_at) from flows f where f.name = p_name
+    order by f.served_at desc nulls last, f.created_at desc limit 1;
+end $$;
+
+-- Returns the first moment of each entry whose id another start has taken.
+create function start_runs(p_epoch uuid, p_format integer, p_batch json, p_events text)
+returns table (entry bigint, at bigint, format smallint, events text)
+language plpgsql set search_path from current set jit = off set enable_seqscan = off
+set enable_bitmapscan = off set enable_nestloop = off
+set plan_cache_mode = force_generic_plan as $$
+declare
+    v_now timestamptz := clock_timestamp();
+    v_made bigint;
+begin
+    perform check_epoch(p_epoch);
+    -- In key order, so that two batches cannot deadlock.
+    with batch as materialized (
+        select distinct on (b.scope collate "C", b.id collate "C") b.*
+        from rows from (
+            json_to_recordset(p_batch) as (
+                scope text, id text, token bigint, flow text, fingerprint text, status text,
+                ended boolean, outcome text
+            ),
+            string_to_table(p_events, E'\n')
+        ) with ordinality
+            as b (scope, id, token, flow, fingerprint, status, ended, outcome, events, n)
+        order by b.scope collate "C", b.id collate "C", b.n
+    ), made as (
+        insert into runs
+            (scope, id, revision, wake_at, created_at, ended_at, status, flow, fingerprint, outcome)
+        select b.scope, b.id, 1, case when b.ended is null then v_now end, v_now,
+            case when b.ended then v_now end, b.status, b.flow, b.fingerprint, b.outcome::json
+        from batch b
+        on conflict do nothing
+        returning runs.scope, runs.id
+    )
+    insert into moments (scope, run_id, revision, at, token, format, events)
+    select b.scope, b.id, 1, v_now, b.token, p_format, b.events::json
+    from batch b join made m on (m.scope, m.id) = (b.scope, b.id);
+    get diagnostics v_made = row_count;
+
+    -- A second statement: the first cannot see a start that it had to wait for.
+    if v_made < json_array_length(p_batch) then
+        return query
+        select b.n, micros(m.at), m.format, m.events::text
+        from rows from (json_to_recordset(p_batch) as (scope text, id text, token bigint))
+            with ordinality as b (scope, id, token, n),
+            lateral (
+                select * from moments
+                where (moments.scope, moments.run_id, moments.revision) = (b.scope, b.id, 1)
+                offset 0
+            ) m
+        where m.token <> b.token;
+    end if;
+end $$;
+
+create function read_headers(p_batch json)
+returns table (entry bigint, flow text, fingerprint text, ended boolean, outcome text)
+language plpgsql stable set search_path from current set jit = off set enable_seqscan = off
+set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
+begin
+    return query
+    select b.n, r.flow, r.fingerprint, r.ended_at is not null, r.outcome::text
+    from rows from (json_to_recordset(p_batch) as (scope text, id text))
+        with ordinality as b (scope, id, n),
+        lateral (select * from runs where (runs.scope, runs.id) = (b.scope, b.id) offset 0) r;
+end $$;
+
+-- For each run, in one snapshot of the database: a `run` row, a `snapshot` if that is later than
+-- the revision that the caller has, the `moment`s from there on, and the inbox's `message`s.
+-- Messages have their values until those add up to `p_inbox_bytes`.
+create function load_runs(p_batch json, p_snapshot_format integer, p_inbox_bytes bigint)
+returns table (entry bigint, kind text, number bigint, at bigint, head text, body text)
+language plpgsql stable set search_path from current set jit = off set enable_seqscan = off
+set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
+declare
+    v_now timestamptz := clock_timestamp();
+    v_micros bigint := micros(v_now);
+begin
+    return query
+    select b.n, part.*
+    from rows from (json_to_recordset(p_batch) as (scope text, id text, after bigint))
+        with ordinality as b (scope, id, after, n)
+    left join lateral (
+        select * from snapshots s
+        where (s.scope, s.run_id) = (b.scope, b.id)
+            and s.revision > b.after and s.format = p_snapshot_format
+        offset 0
+    ) s on true,
+    lateral (
+        select 'run', r.revision, v_micros,
+            case when r.claim is not null and r.wake_at > v_now then 'claimed' end, null
+        from runs r where (r.scope, r.id) = (b.scope, b.id)
+        union all
+        select 'snapshot', s.revision, null, null, s.run::text where s.revision is not null
+        union all
+        select 'moment', m.revision, null, m.format::text, m.events::text
+        from moments m
+        where (m.scope, m.run_id) = (b.scope, b.id) and m.revision > coalesce(s.revision, b.after)
+        union all
+        select 'message', i.number, micros(i.at), i.name || E'\n' || i.id,
+            case when sum(i.size) over (order by i.number) - i.size < p_inbox_bytes
+                then i.value::text end
+        from inbox i where (i.scope, i.run_id) = (b.scope, b.id)
+    ) part;
+end $$;
+
+create function read_moments(p_scope text, p_run text, p_after bigint, p_limit bigint)
+returns table (revision bigint, at bigint, format smallint, events text)
+language plpgsql stable set search_path from current set jit = off set enable_seqscan = off
+set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
+begin
+    return query
+    select m.revision, micros(m.at), m.format, m.events::text from moments m
+    where (m.scope, m.run_id) = (p_scope, p_run) and m.revision > p_after
+    order by m.revision limit p_limit;
+end $$;
+
+-- Makes a run due. Returns false, without waiting, if the run is locked or claimed: under a claim
+-- `wake_at` is the lease.
+create function wake_run(p_scope text, p_run text) returns boolean
+language plpgsql set search_path from current as $$
+begin
+    perform from runs where (scope, id) = (p_scope, p_run) and claim is null
+    for no key update skip locked;
+    if not found then
+        return false;
+    end if;
+    update runs set wake_at = clock_timestamp()
+    where (scope, id) = (p_scope, p_run) and ended_at is null
+        and coalesce(wake_at, 'infinity') > clock_timestamp();
+    return true;
+end $$;
+
+create function send_signal(
+    p_epoch uuid, p_scope text, p_run text, p_fingerprint text, p_max_unread bigint,
+    p_id text, p_token bigint, p_digest text, p_name text, p_value json,
+    out receipt text, out woken boolean
+) language plpgsql set search_path from current set jit = off set enable_seqscan = off
+set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
+begin
+    perform check_epoch(p_epoch);
+    -- Twice at most: again if another sender takes the id meanwhile.
+    loop
+        select case
+            when r.fingerprint <> p_fingerprint then 'stale'
+            when earlier.token = p_token then 'accepted'
+            when earlier.digest = p_digest then 'duplicate'
+            when earlier.digest <> p_digest then 'conflict'
+            when r.ended_at is not null then 'terminal'
+            when r.unread + (
+                select count(*) from inbox i where (i.scope, i.run_id) = (p_scope, p_run)
+            ) >= p_max_unread then 'full'
+        end into receipt
+        from runs r
+        left join receipts earlier
+            on (earlier.scope, earlier.run_id, earlier.id) = (p_scope, p_run, p_id)
+        where (r.scope, r.id) = (p_scope, p_run);
+        if not found then
+            receipt := 'stale';
+        end if;
+        if receipt is not null then
+            return;
+        end if;
+        insert into receipts values (p_scope, p_run, p_id, p_token, p_digest)
+        on conflict do nothing;
+        exit when found;
+    end loop;
+    receipt := 'accepted';
+    woken := wake_run(p_scope, p_run);
+    insert into inbox (scope, run_id, at, woken, size, id, name, value)
+    values (
+        p_scope, p_run, clock_timestamp(), woken, octet_length(p_value::text), p_id, p_name, p_value
+    );
+end $$;
+
+-- For a command that needs an answer. The limits free the row if the caller freezes.
+create function lock_run(p_epoch uuid, p_scope text, p_run text) returns void
+language plpgsql set search_path from current set enable_seqscan = off as $$
+begin
+    perform check_epoch(p_epoch);
+    set local idle_in_transaction_session_timeout = '5s';
+    set local lock_timeout = '2s';
+    perform from runs where (scope, id) = (p_scope, p_run) for no key update;
+end $$;
