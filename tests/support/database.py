@@ -1,0 +1,47 @@
+import contextlib
+import secrets
+
+import psycopg
+
+from stepwell_postgres import AsyncClient, Client, Worker, migrate
+from tests.support.waiting import until
+
+
+class Database(contextlib.ExitStack):
+    """A schema for one test, and whatever the test opens on it."""
+
+    def __init__(self, url, *, migrated=True):
+        super().__init__()
+        self.url, self.schema = url, f"test_{secrets.token_hex(6)}"
+        self.callback(self.sql, "drop schema if exists {schema} cascade")
+        if migrated:
+            migrate(url, schema=self.schema)
+
+    def connect(self, **options):
+        return psycopg.connect(self.url, options=f"-c search_path={self.schema}", **options)
+
+    def sql(self, statement, *params):
+        with self.connect(autocommit=True) as connection:
+            cursor = connection.execute(statement.replace("{schema}", self.schema), params or None)
+            return cursor.fetchall() if cursor.description else None
+
+    def value(self, statement, *params):
+        [(value,)] = self.sql(statement, *params)
+        return value
+
+    def reach(self, time):
+        """Wait until the database's clock has passed `time`."""
+        until(lambda: self.value("select clock_timestamp() > %s", time))
+
+    def client(self, url=None, **options):
+        return self.enter_context(Client(url or self.url, schema=self.schema, **options))
+
+    def async_client(self, **options):
+        return AsyncClient(self.url, schema=self.schema, **options)
+
+    def worker(self, flows, url=None, **options):
+        """Not yet open."""
+        return Worker(url or self.url, flows, schema=self.schema, **{"grace": 5} | options)
+
+    def serve(self, flows, url=None, **options):
+        return self.enter_context(self.worker(flows, url, **options))
