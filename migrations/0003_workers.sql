@@ -11,7 +11,9 @@ set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
 declare
     v_run record;
 begin
-    for v_run in select distinct scope, run_id from inbox where not woken loop
+    for v_run in
+        select distinct * from (select scope, run_id from inbox where not woken order by at) i
+    loop
         if wake_run(v_run.scope, v_run.run_id) then
             -- Not `not woken`, which would let the plan use the index on all unwoken messages.
             update inbox set woken = true
@@ -19,6 +21,15 @@ begin
         end if;
     end loop;
 end $$;
+
+-- When each fingerprint's first run is due. It is inlined into its callers.
+create function next_due(p_fingerprints json) returns table (fingerprint text, wake_at timestamptz)
+language sql stable as $$
+    select f, head.wake_at from json_array_elements_text(p_fingerprints) f, lateral (
+        select wake_at from runs where fingerprint = f and wake_at is not null
+        order by wake_at limit 1
+    ) head
+$$;
 
 -- Claims due runs, longest due first. `p_own` are the caller's claims, which it must not take
 -- from itself. Returns the time, the runs, and when the next run is due.
@@ -39,14 +50,7 @@ begin
         perform sweep_inbox();
     end if;
     v_now := clock_timestamp();
-    for v_head in
-        select f as fingerprint, head.wake_at
-        from json_array_elements_text(p_fingerprints) f, lateral (
-            select wake_at from runs where fingerprint = f and wake_at is not null
-            order by wake_at limit 1
-        ) head
-        order by head.wake_at
-    loop
+    for v_head in select * from next_due(p_fingerprints) order by wake_at loop
         exit when v_head.wake_at > v_now or cardinality(v_rows) >= p_limit;
         v_rows := v_rows || array(
             select ctid from runs
@@ -65,8 +69,7 @@ begin
     select coalesce(json_agg(json_build_array(scope, id, fingerprint)), '[]') into v_runs
     from claimed;
 
-    select min((select min(wake_at) from runs where fingerprint = f)) into v_next
-    from json_array_elements_text(p_fingerprints) f;
+    select min(wake_at) into v_next from next_due(p_fingerprints);
     return json_build_array(micros(clock_timestamp()), v_runs, micros(v_next));
 end $$;
 

@@ -14,7 +14,7 @@ from psycopg import AsyncConnection
 
 from stepwell.runtime.store import Op
 from stepwell_postgres.io.address import CONNECT, unavailable
-from stepwell_postgres.io.driver import cut, cut_after
+from stepwell_postgres.io.driver import cut, cut_after, end_tasks
 from stepwell_postgres.io.requests import Query
 
 log = logging.getLogger("stepwell")
@@ -55,9 +55,8 @@ class Listener:
         self._closed = True
         if self._connection:
             cut(self._connection)
-        else:
-            self._task.cancel()
-        await asyncio.wait([self._task])
+            await asyncio.wait([self._task], timeout=0.05)
+        await end_tasks([self._task])
 
     async def _keep_listening(self) -> None:
         warned = False

@@ -6,7 +6,7 @@ import contextlib
 from stepwell.errors import InvalidArgument
 from stepwell_postgres import hints
 from stepwell_postgres.errors import DatabaseUnavailable
-from stepwell_postgres.io.driver import AsyncDriver
+from stepwell_postgres.io.driver import AsyncDriver, end_tasks
 from stepwell_postgres.io.requests import MOST_ITEMS, Watch
 from stepwell_postgres.store import Sighting, sight
 
@@ -40,10 +40,8 @@ class Watcher:
     async def close(self) -> None:
         """Call it after closing the driver, which ends any query under way."""
         self._fail(list(self._waiters), InvalidArgument("the client was closed during the wait"))
-        for task in self._tasks:
-            task.cancel()
         await self._listener.close()
-        await asyncio.wait(self._tasks)
+        await end_tasks(self._tasks)
 
     def _hear(self, heard: list[str] | None) -> None:
         if heard is None:

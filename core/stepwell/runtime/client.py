@@ -2,7 +2,9 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
+
+from typing_extensions import TypeVar
 
 from stepwell.errors import InvalidArgument, StartConflict, UnknownFlow
 from stepwell.graph.compiler import Program
@@ -20,8 +22,9 @@ from stepwell.values import from_outside, read_given, to_stored
 from stepwell.values.shape import Json
 from stepwell.values.text import measure
 
-S = TypeVar("S")
-O = TypeVar("O")  # noqa: E741
+# The defaults apply when a flow is given by name.
+S = TypeVar("S", default=Any)
+O = TypeVar("O", default=Any)  # noqa: E741
 DEFAULT_SCOPE = "default"
 
 

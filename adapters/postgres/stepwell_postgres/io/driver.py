@@ -9,7 +9,7 @@ import contextlib
 import os
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import psycopg
@@ -218,6 +218,15 @@ def _queries(request: Query | Transaction) -> Op[Any]:
     if isinstance(request, Query):
         return (yield request)
     return (yield from request.op())
+
+
+async def end_tasks(tasks: Iterable[asyncio.Task[None]]) -> None:
+    """Cancel until they have ended: a wait inside the pool can swallow one cancellation."""
+    pending = set(tasks)
+    while pending:
+        for task in pending:
+            task.cancel()
+        _, pending = await asyncio.wait(pending, timeout=0.05)
 
 
 def cut(connection: AsyncConnection[Any]) -> None:

@@ -14,7 +14,7 @@ from stepwell.runtime.threads import Threads
 from stepwell.times import SECOND
 from stepwell_postgres import hints
 from stepwell_postgres.identity import identify
-from stepwell_postgres.io.driver import AsyncDriver
+from stepwell_postgres.io.driver import AsyncDriver, end_tasks
 from stepwell_postgres.io.requests import Query, call
 from stepwell_postgres.store import register
 from stepwell_postgres.worker import committer
@@ -122,11 +122,9 @@ class Engine:
         self._threads.close()
         tasks, self._tasks = self._tasks, set()
         await self._driver.close()
-        for task in tasks:
-            task.cancel()
         if self._listener:
             await self._listener.close()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await end_tasks(tasks)
 
     def _drop_all(self) -> None:
         for claim in list(self._held):
