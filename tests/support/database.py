@@ -23,7 +23,7 @@ class Database(contextlib.ExitStack):
     def sql(self, statement, *params):
         with self.connect(autocommit=True) as connection:
             cursor = connection.execute(statement.replace("{schema}", self.schema), params or None)
-            return cursor.fetchall() if cursor.description else None
+            return cursor.fetchall() if cursor.description is not None else None
 
     def value(self, statement, *params):
         [(value,)] = self.sql(statement, *params)

@@ -1,0 +1,30 @@
+"""The manual's code runs, and its links lead somewhere."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.pages import python_blocks
+from tests.support.processes import ROOT
+
+PAGES = sorted(ROOT.glob("docs/*.md"))
+
+
+@pytest.mark.parametrize("page", [*filter(python_blocks, PAGES)], ids=lambda page: page.name)
+def test_a_pages_code_runs(page, tmp_path):
+    (tmp_path / "page.py").write_text("\n".join(python_blocks(page)), "utf-8")
+    ran = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stderr
+
+
+def test_links_resolve_and_the_readme_lists_every_page():
+    def links(page):
+        found = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8"))
+        return {(page.parent / link).resolve() for link in found}
+
+    assert links(ROOT / "README.md") >= set(PAGES)
+    assert [
+        link for page in [ROOT / "README.md", *PAGES] for link in links(page) if not link.exists()
+    ] == []

@@ -1,0 +1,62 @@
+"""Installed outside the checkout, as a user would have it."""
+
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.pages import python_blocks
+from tests.support.processes import ROOT
+
+pytestmark = pytest.mark.timeout(600)
+BLOCKS = python_blocks(ROOT / "README.md")
+
+
+def run(*command, cwd):
+    ran = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    return ran.stdout
+
+
+class Project:
+    """An empty directory with an empty virtual environment."""
+
+    def __init__(self, directory):
+        self.directory, self.python = directory, directory / "venv/bin/python"
+        run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=directory)
+
+    def install(self, requirement):
+        pip = [sys.executable, "-m", "pip", "--python", self.python]
+        run(*pip, "install", "--no-compile", requirement, cwd=self.directory)
+
+    def run(self, *blocks):
+        (self.directory / "example.py").write_text("\n".join(blocks))
+        return run(self.python, "example.py", cwd=self.directory)
+
+
+def test_a_wheel_built_from_the_sdist_runs_the_readme(tmp_path):
+    run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, cwd=tmp_path)
+    [wheel] = tmp_path.glob("*.whl")
+    project = Project(tmp_path)
+
+    project.install(wheel)
+    missing = "import importlib.util; print(importlib.util.find_spec('psycopg'))"
+    assert project.run(*BLOCKS[:-1], missing) == "None\n"
+
+    project.install(f"{wheel}[all]")
+    assert "approved=True" in project.run(*BLOCKS)
+    assert "approved=True" in project.run(*BLOCKS)  # The same run, from the same database.
+
+
+def test_a_git_url_runs_the_readme(tmp_path):
+    # A repository of its own, so that this tests the working tree.
+    repository = tmp_path / "repository"
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "dist")
+    shutil.copytree(ROOT, repository, symlinks=True, ignore=ignored)
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=test"]):
+        run(*git, *command, cwd=repository)
+    project = Project(tmp_path)
+    project.install(f"stepwell[all] @ git+file://localhost{repository}")
+    assert "approved=True" in project.run(*BLOCKS)

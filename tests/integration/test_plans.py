@@ -1,0 +1,102 @@
+"""The work of the hot statements, counted in pages, on plans that were made for empty tables."""
+
+import json
+
+import pytest
+
+from stepwell.values.text import dumps
+from tests.support.database import Database
+
+RUNS = 50_000
+
+
+class Session:
+    """One connection, since that is what keeps a function's plans."""
+
+    def __init__(self, db):
+        self.connection = db.enter_context(db.connect(autocommit=True))
+        self.epoch = db.value("select epoch from store")
+        self.laps = 0
+
+    def pages(self, function, *params):
+        marks = ", ".join(["%s"] * len(params))
+        sql = f"explain (analyze, buffers, format json) select * from {function}({marks})"
+        plan = self.connection.execute(sql, params, prepare=False).fetchone()[0][0]["Plan"]
+        return plan["Shared Hit Blocks"] + plan["Shared Read Blocks"]
+
+    def lap(self, count=10):
+        """Take `count` new runs through their whole lives, and give the pages of each call."""
+        self.laps += 1
+        epoch, events = self.epoch, "\n".join(["[]"] * count)
+        ids = [f"{self.laps}-{n}" for n in range(count)]
+
+        def batch(**keys):
+            return dumps([{"scope": "s", "id": id, "token": 1} | keys for id in ids])
+
+        started = batch(flow="f", fingerprint="f", status="ready")
+        signal = ("f", 100, "id", 1, "digest", "name", "1")
+        calls = {
+            "start": ("start_runs", epoch, 1, started, events),
+            "start again": ("start_runs", epoch, 1, started, events),
+            "claim": ("claim_runs", epoch, json.dumps(["f"]), 1, 10**9, count, "{}", True),
+            "signal": ("send_signal", epoch, "s", ids[0], *signal),
+            "load": ("load_runs", batch(after=0), 1, 1000),
+            "renew": ("renew_claims", epoch, 10**9, batch()),
+            "step": ("commit_moments", epoch, 1, 10**9, batch(revision=1, taken=[0]), events),
+            "end": ("commit_moments", epoch, 1, 10**9, batch(revision=2, ended=True), events),
+            "headers": ("read_headers", batch()),
+            "history": ("read_moments", "s", ids[0], 0, 10),
+        }
+        pages = {name: self.pages(*call) for name, call in calls.items()}
+        ended = "select count(*) from runs where id = any(%s) and revision = 3"
+        assert self.connection.execute(ended, [ids]).fetchone() == (count,)
+        return pages
+
+
+def fill(db):
+    """Finished runs, parked runs, and due runs of a flow that this worker does not serve."""
+    db.sql(
+        "insert into runs (scope, id, revision, created_at, status, flow, fingerprint, wake_at) "
+        "select 's', 'old' || n, 1, now(), '', 'f', (array['f', 'f', 'other'])[n %% 3 + 1], "
+        "(array[null, now() + '1 day', now()])[n %% 3 + 1] from generate_series(1, %s) n",
+        RUNS,
+    )
+    old = "from runs where id like 'old%'"
+    db.sql(f"insert into moments select scope, id, 1, now(), 0, 1, '[]' {old}")
+    db.sql(f"insert into snapshots select scope, id, 1, 1, '{{}}' {old}")
+    db.sql(f"insert into receipts select scope, id, '', 0, '' {old}")
+    db.sql(
+        "insert into inbox (scope, run_id, at, woken, size, id, name, value) "
+        f"select scope, id, now(), true, 1, '', '', '1' {old}"
+    )
+
+
+@pytest.mark.parametrize("analysed", [False, True])
+def test_plans_made_on_empty_tables_still_use_the_keys(db, analysed):
+    tables = ["runs", "moments", "snapshots", "receipts", "inbox"]
+    for table in tables:
+        db.sql(f"alter table {table} set (autovacuum_enabled = false)")
+        if analysed:
+            db.sql(f"vacuum analyze {table}")
+    session = Session(db)
+    small = [session.lap() for _ in range(8)][-1]
+    fill(db)
+    large = session.lap()
+    assert {name: pages for name, pages in large.items() if pages > 3 * small[name] + 20} == {}
+
+
+def test_claims_ignore_finished_runs_under_an_old_snapshot_and_recover_after_vacuum(own_server):
+    with Database(own_server.url) as db:
+        session = Session(db)
+        session.lap()
+        before = session.lap()["claim"]
+        with db.connect() as reader:
+            reader.execute("set transaction isolation level repeatable read")
+            reader.execute("select from runs")
+            fill(db)
+            assert session.lap()["claim"] < 3 * before
+            for _ in range(20):
+                session.lap(500)
+        db.sql("vacuum runs")
+        session.lap()
+        assert session.lap()["claim"] < 3 * before

@@ -1,0 +1,101 @@
+"""Migrations, and the check that clients and workers make."""
+
+import pytest
+
+from stepwell import errors
+from stepwell_postgres import Client, Worker, migrate, schema
+from stepwell_postgres.errors import SchemaAltered, SchemaMissing, SchemaOutdated, SchemaTooNew
+from tests.support.database import Database
+from tests.support.flows import State, line, result
+from tests.support.processes import spawn
+from tests.support.waiting import DEADLINE, until
+
+FLOW = line(lambda state: {"n": 1})
+MIGRATOR = """
+import sys
+from stepwell_postgres import migrate
+from tests.support.processes import Ledger
+url, schema, ledger = sys.argv[1], sys.argv[2], Ledger(sys.argv[3])
+ledger.record("ready")
+ledger.wait("go")
+ledger.record("applied", len(migrate(url, schema=schema)))
+"""
+
+
+@pytest.fixture
+def empty(server_url):
+    with Database(server_url, migrated=False) as db:
+        yield db
+
+
+def refusal(db, error, match):
+    for opening in (db.client, lambda: db.serve([FLOW])):
+        with pytest.raises(error, match=match):
+            opening()
+
+
+def test_a_missing_schema_is_not_made_by_clients_or_workers(empty):
+    refusal(empty, SchemaMissing, r"run migrate\(url\)")
+    assert not empty.sql("select from pg_namespace where nspname = %s", empty.schema)
+
+
+def test_an_outdated_schema_is_brought_up_to_date(empty, monkeypatch):
+    *earlier, last = schema.migrations()
+    with monkeypatch.context() as patch:
+        patch.setattr(schema, "migrations", lambda: earlier)
+        migrate(empty.url, schema=empty.schema)
+    refusal(empty, SchemaOutdated, last.name)
+    assert migrate(empty.url, schema=empty.schema) == [last.name]
+    assert migrate(empty.url, schema=empty.schema) == []
+    empty.serve([FLOW])
+    assert result(empty.client().start(FLOW, State())).n == 1
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "match"),
+    [
+        ("insert into stepwell_migrations values ('9999.sql', '', '{}')", SchemaTooNew, "upgrade"),
+        ("update stepwell_migrations set checksum = 'x'", SchemaAltered, "another 0001"),
+        ("drop index runs_due", SchemaAltered, "index runs_due"),
+        ("alter table runs drop column unread", SchemaAltered, "column runs.unread"),
+        (
+            "create or replace function check_epoch(p_epoch uuid) returns void language sql as ''",
+            SchemaAltered,
+            "function check_epoch",
+        ),
+    ],
+)
+def test_a_schema_that_is_not_ours_is_refused_by_all(db, change, error, match):
+    db.sql(change)
+    refusal(db, error, match)
+    with pytest.raises(error, match=match):
+        migrate(db.url, schema=db.schema)
+
+
+def test_a_schema_may_hold_the_users_own_objects_but_not_our_names(empty):
+    empty.sql("create schema {schema}")
+    empty.sql("create table orders (id int); create table runs (id int)")
+    with pytest.raises(errors.InvalidArgument, match='"runs" already exists'):
+        migrate(empty.url, schema=empty.schema)
+    empty.sql("drop table runs")
+    migrate(empty.url, schema=empty.schema)
+    empty.sql("drop table orders; create index on runs (created_at)")
+    assert empty.client().start(FLOW, State()).created
+
+
+def test_a_schemas_name_is_only_text(empty):
+    name = f'{empty.schema} %s "; {{x}} é'
+    empty.callback(empty.sql, 'drop schema "' + name.replace('"', '""') + '" cascade')
+    migrate(empty.url, schema=name)
+    with Client(empty.url, schema=name) as client, Worker(empty.url, [FLOW], schema=name):
+        assert result(client.start(FLOW, State())).n == 1
+
+
+def test_ten_processes_migrate_at_once(empty, ledger):
+    arguments = ["-c", MIGRATOR, empty.url, empty.schema, ledger.directory]
+    processes = [spawn(empty, *arguments) for _ in range(10)]
+    until(lambda: len(ledger.entries("ready")) == 10, deadline=90)
+    ledger.open("go")
+    assert [process.wait(DEADLINE) for process in processes] == [0] * 10
+    counts = sorted(int(count) for [count] in ledger.entries("applied"))
+    assert counts == [0] * 9 + [len(schema.migrations())]

@@ -1,0 +1,69 @@
+"""Determinism and recovery of the pure core."""
+
+import functools
+
+import attrs
+from hypothesis import given, settings
+
+from stepwell import events
+from stepwell.machine import Run, evolve
+from stepwell.machine.stored import (
+    EVENT_FORMAT,
+    dump_events,
+    dump_snapshot,
+    load_run,
+    load_snapshot,
+)
+from tests.property.scripts import flows, happenings, play
+
+BLANK = Run("scope", "id")
+quick = settings(max_examples=150)
+
+
+def log_of(moments):
+    return [(EVENT_FORMAT, dump_events(moment.events)) for moment in moments]
+
+
+@quick
+@given(flows(), happenings)
+def test_equal_commands_give_equal_moments_whether_or_not_the_process_restarts(flow, script):
+    def restart(run, moments):
+        return load_run(BLANK, log_of(moments), len(moments))
+
+    moments = play(flow, script)
+    for again in (play(flow, script), play(flow, script, restart)):
+        assert again == moments
+        assert log_of(again) == log_of(moments)
+
+
+@quick
+@given(flows(), happenings)
+def test_the_log_and_any_snapshot_with_its_tail_fold_to_the_run(flow, script):
+    moments = play(flow, script)
+    log, final, before = log_of(moments), moments[-1].run, BLANK
+    for revision, moment in enumerate(moments, start=1):
+        # Checked only now, so this also shows that no later decision changed an earlier run.
+        assert (moment.expected_revision, moment.run.revision) == (revision - 1, revision)
+        evolved = functools.reduce(evolve, moment.events, before)
+        assert attrs.evolve(evolved, revision=revision) == moment.run
+        assert load_run(BLANK, log[:revision], revision) == moment.run
+        snapshot = load_snapshot(dump_snapshot(moment.run))
+        assert load_run(snapshot, log[revision:], len(log)) == final
+        before = moment.run
+
+
+@quick
+@given(flows(), happenings)
+def test_a_run_is_never_stuck_and_waits_end_once_between_supersteps(flow, script):
+    moments, before, ended = play(flow, script), BLANK, []
+    for moment in moments:
+        run = moment.run
+        assert not before.ending
+        assert run.ending or run.visits or run.waits
+        if not run.ending and {v.number for v in before.visits.values()} & {
+            v.number for v in run.visits.values()
+        }:
+            assert run.state == before.state
+        ended += [event.visit for event in moment.events if isinstance(event, events.Resumed)]
+        before = run
+    assert len(ended) == len(set(ended))

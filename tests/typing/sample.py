@@ -1,0 +1,51 @@
+"""A sample of the public API for mypy, which checks it with the source. It is never run."""
+
+from datetime import timedelta
+from typing import Any, assert_type
+
+import attrs
+
+from stepwell import START, AsyncHandle, Context, Flow, Handle, Question, Retry, Wait, exists, refs
+from stepwell.testing import Runner
+from stepwell_postgres import AsyncClient, Client
+
+
+@attrs.frozen
+class Order:
+    cents: int
+    receipt: str | None = None
+
+
+F = refs(Order)
+order = Flow("order", Order)
+receipts = Flow("receipts", Order, output=F.receipt)
+approval = order.signal("approval", into=F.receipt)
+
+
+@order.node(retry=Retry(attempts=2, delay=timedelta(seconds=1)))
+def review(state: Order, ctx: Context[list[str]]) -> Wait:
+    assert_type(ctx.resources, list[str])
+    return Wait(approval, timeout=timedelta(days=3))
+
+
+order.edge(START, review, when=(F.cents > 0) & exists(F.receipt))
+order.edge(START, review, when=F.sents > 0)  # type: ignore[attr-defined]
+
+
+def blocking(client: Client, runner: Runner) -> None:
+    run = client.start(order, Order(1))
+    assert_type(run, Handle[Order, Order])
+    assert_type(run.result(timeout=1), Order)
+    assert_type(run.describe().state, Order)
+    assert_type(run.signal(approval, "r", id="1"), bool)
+    assert_type(runner.scoped("a").run(receipts, "id").result(), str | None)
+    assert_type(client.start("order", {"cents": 1}).result(), Any)
+    client.start(order, 1)  # type: ignore[misc]
+    run.result(time_out=1)  # type: ignore[call-arg]
+
+
+async def awaiting(client: AsyncClient) -> None:
+    [run] = await client.start_many(receipts, [Order(1)])
+    assert_type(run, AsyncHandle[Order, str | None])
+    assert_type(await run.result(), str | None)
+    assert_type(await run.questions(), list[Question])

@@ -1,0 +1,31 @@
+"""Clocks, randomness and I/O stay out of the machine."""
+
+import ast
+from pathlib import Path
+
+import pytest
+
+import stepwell.machine
+
+PURE_MODULES = {
+    *("attrs", "cattrs", "collections", "contextlib", "decimal", "enum", "functools"),
+    *("hashlib", "itertools", "json", "re", "stepwell", "typing", "uuid"),
+}
+IMPURE_NAMES = {"open", "print", "input", "hash", "__import__", "uuid1", "uuid4", "getcontext"}
+SOURCES = sorted(Path(stepwell.machine.__file__).parent.glob("*.py"))
+
+
+@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.name)
+def test_the_machine_uses_nothing_impure(source):
+    modules, names = set(), set()
+    for node in ast.walk(ast.parse(source.read_text())):
+        match node:
+            case ast.Import():
+                modules |= {alias.name for alias in node.names}
+            case ast.ImportFrom():
+                modules.add(node.module)
+                names |= {alias.name for alias in node.names}
+            case ast.Name(name) | ast.Attribute(attr=name):
+                names.add(name)
+    assert {module.split(".")[0] for module in modules} <= PURE_MODULES
+    assert not names & IMPURE_NAMES
