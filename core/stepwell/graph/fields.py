@@ -1,5 +1,8 @@
 """A field of the state: its type, its reducer, and what a write to it looks like."""
 
+import functools
+import inspect
+from collections.abc import Hashable, Iterator
 from typing import Annotated, Any, get_args, get_origin
 
 import attrs
@@ -8,21 +11,47 @@ from stepwell import reducers
 from stepwell.errors import InvalidArgument
 from stepwell.graph.refs import field_name
 from stepwell.reducers import Reducer
-from stepwell.values.containers import ANY, Entries, Items, Members
-from stepwell.values.records import Record
-from stepwell.values.scalars import DECIMAL, FLOAT, INT, STR, TIMEDELTA
-from stepwell.values.shape import Json, Misfit, Shape, type_name
+from stepwell.values.annotations import unwrapped
+from stepwell.values.containers import Entries, Items, Members
+from stepwell.values.scalars import DECIMAL, FLOAT, INT, TIMEDELTA
+from stepwell.values.shape import Json, Misfit, Shape, calling, each, type_name
 
 
-class _Additions(Items):
+class Additions(Items):
     """A write to an `append` or `union` field. It need not come back, so any sequence will do."""
 
+    def __init__(self, whole: Items, by: object) -> None:
+        super().__init__(list, whole.item)
+        self._whole = whole
+        self.by = None if by is None else str(by)
+        self._key = self.item if self.by is None else self.item.part(self.by)
+
+    def key(self, item: Json) -> Hashable:
+        """What tells items apart in a `union`. With `by`, it is None for an item without one."""
+        assert self._key
+        if self.by is not None and (item := self.item.pick(item, self.by)) is None:
+            return None
+        return self._key.comparable(item)
+
     def encode(self, value: Any) -> Json:
-        if type(value) in (set, frozenset):
-            return Members(type(value), self.item).encode(value)
-        if type(value) not in (list, tuple):
+        if type(value) not in (list, tuple, set, frozenset):
             raise Misfit(f"expected a list of {self.item.name} to add, got {type_name(value)}")
-        return super().encode(list(value))
+        if type(value) in (set, frozenset) or isinstance(self._whole, Members):
+            return self._keyed(Members(frozenset, self.item).encode(calling(frozenset, value)))
+        return self._keyed(super().encode(list(value)))
+
+    def check(self, stored: Json) -> Json:
+        return self._keyed(self._whole.check(stored))
+
+    def _keyed(self, items: list[Json]) -> list[Json]:
+        def require_key(item: Json) -> None:
+            # Otherwise all such items would replace one another.
+            if self.key(item) is None:
+                raise Misfit(f"union(by={self.by!r}) needs a value").within(f".{self.by}")
+
+        if self.by is not None:
+            each(require_key, items)
+        return items
 
 
 @attrs.frozen(eq=False)
@@ -36,18 +65,21 @@ class Field:
     def _write(self) -> Shape:
         if self.reducer and self.reducer.kind in ("append", "union"):
             assert isinstance(self.shape, Items)
-            return _Additions(list, self.shape.item)
+            return Additions(self.shape, self.reducer.by)
         return self.shape
 
 
 def find_reducer(annotation: Any, shape: Shape) -> Reducer | None:
     """The reducer in a field's annotation, checked against the field's type."""
-    while hasattr(annotation, "__value__"):
-        annotation = annotation.__value__
-    found = _reducers(annotation)
+    layers = list(_layers(annotation))
+    extras = [extra for layer in layers for extra in _extras(layer)]
+    if any(inspect.isroutine(extra) or isinstance(extra, functools.partial) for extra in extras):
+        # Other libraries take a function here. Ignoring one would overwrite the field silently.
+        raise InvalidArgument("a function cannot be a reducer: use one of stepwell.reducers")
+    found = [extra for extra in extras if isinstance(extra, Reducer)]
     if len(found) > 1:
         raise InvalidArgument("it has more than one reducer")
-    if _has_inner_reducer(annotation):
+    if _has_inner_reducer(layers[-1]):
         raise InvalidArgument("a reducer must annotate the whole field: Annotated[type, reducer]")
     if not found:
         return None
@@ -64,27 +96,29 @@ def find_reducer(annotation: Any, shape: Shape) -> Reducer | None:
     if reducer.by is None:
         return reducer
     assert isinstance(shape, Items)
-    by, item = field_name(reducer.by), shape.item
-    untyped = item is ANY or (isinstance(item, Entries) and item.key is STR)
-    if not is_sequence or not (untyped or (isinstance(item, Record) and by in item.fields)):
+    by = field_name(reducer.by)
+    if not is_sequence or shape.item.part(by) is None:
         raise InvalidArgument(f"union(by={by!r}) needs a list or tuple of items with that field")
     return attrs.evolve(reducer, by=by)
 
 
-def _reducers(annotation: Any) -> list[Reducer]:
+def _layers(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    if (inner := unwrapped(annotation)) is not annotation:
+        yield from _layers(inner)
+
+
+def _extras(annotation: Any) -> list[object]:
+    """The metadata of an `Annotated`, where `reducers.sum` stands for `reducers.sum()`."""
     makers = [getattr(reducers, name) for name in reducers.__all__]
     extras = get_args(annotation)[1:] if get_origin(annotation) is Annotated else ()
-    extras = tuple(
-        extra() if any(extra is maker for maker in makers) else extra for extra in extras
-    )
-    if any(callable(extra) and not isinstance(extra, type) for extra in extras):
-        # Other libraries take a function here. Ignoring one would overwrite the field silently.
-        raise InvalidArgument("a function cannot be a reducer: use one of stepwell.reducers")
-    return [extra for extra in extras if isinstance(extra, Reducer)]
+    return [extra() if any(extra is maker for maker in makers) else extra for extra in extras]
 
 
 def _has_inner_reducer(annotation: Any) -> bool:
-    return any(
-        any(isinstance(extra, Reducer) for extra in get_args(inner)) or _has_inner_reducer(inner)
-        for inner in get_args(annotation)
-    )
+    for argument in get_args(annotation):
+        layers = list(_layers(argument))
+        extras = [extra for layer in layers for extra in _extras(layer)]
+        if any(isinstance(extra, Reducer) for extra in extras) or _has_inner_reducer(layers[-1]):
+            return True
+    return False

@@ -116,6 +116,8 @@ def refs(state: type[S]) -> S:
 
     To a type checker the result is an instance of `state`, so it finds misspelt fields.
     """
+    if not isinstance(state, type):
+        raise InvalidArgument(f"refs() takes the state's class, not {state!r}")
     return cast(S, Ref(state))
 
 

@@ -2,17 +2,18 @@
 
 import contextlib
 import decimal
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Hashable, Mapping
 
 from stepwell.errors import Failure
-from stepwell.graph.fields import Field
+from stepwell.graph.fields import Additions, Field
 from stepwell.graph.graph import Graph
 from stepwell.machine.events import Change, Event, Patched, Sealed
 from stepwell.machine.moment import Draft, Halt
 from stepwell.machine.run import Result, Run
-from stepwell.values.scalars import DECIMAL
+from stepwell.values.containers import Entries
+from stepwell.values.scalars import DECIMAL, INT, STR
 from stepwell.values.shape import Json, Misfit
-from stepwell.values.text import canonical, same
+from stepwell.values.text import same
 
 # The thread's own decimal context is not ours to depend on, and money must not round.
 _EXACT = decimal.Context(prec=1000, traps=[decimal.Inexact, decimal.InvalidOperation])
@@ -67,29 +68,37 @@ def _reduce(field: Field, current: Json, value: Json) -> list[Change]:
             total = _EXACT.add(one, other) if field.shape is DECIMAL else one + other
             return _set(name, current, field.shape.encode(total))
         case "merge":
-            return _unless_empty(Change("put", name, [list(entry) for entry in value.items()]))
+            assert isinstance(field.shape, Entries)
+            return _merge(name, field.shape, current, value)
         case "append":
             added = value[-reducer.keep :] if reducer.keep else value
             excess = max(len(current) + len(added) - reducer.keep, 0) if reducer.keep else 0
             return _unless_empty(Change("append", name, added), Change("trim", name, excess))
         case "union":
-            return _union(name, current, value, reducer.by)
+            assert isinstance(field.write, Additions)
+            return _union(name, field.write, current, value)
 
 
-def _union(name: str, current: list[Json], items: list[Json], by: object) -> list[Change]:
-    def key(item: Json) -> object:
-        if by is not None:
-            if type(item) is not dict or by not in item:
-                raise Misfit(f"an item has no {by!r}")
-            item = item[by]
-        return item if type(item) in (str, int) else (canonical(item),)
+def _merge(name: str, shape: Entries, current: Json, entries: Json) -> list[Change]:
+    puts = [[key, value] for key, value in entries.items()]
+    if shape.key not in (STR, INT):
+        # Equal keys can be spelt differently, as 1.0 and 1.00. As in a dict, the first stays.
+        spellings = {shape.comparable_key(key): key for key in current}
+        puts = [[spellings.get(shape.comparable_key(key), key), value] for key, value in puts]
+    return _unless_empty(Change("put", name, puts))
 
-    fresh = {key(item): item for item in items}
+
+def _union(name: str, shape: Additions, current: list[Json], items: list[Json]) -> list[Change]:
+    fresh: dict[Hashable, Json] = {}
+    for item in items:
+        if (key := shape.key(item)) not in fresh or shape.by is not None:
+            fresh[key] = item
     puts = []
     for position, old in enumerate(current):
         if not fresh:
             break
-        if not same(new := fresh.pop(key(old), old), old):
+        new = fresh.pop(shape.key(old), old)
+        if shape.by is not None and not same(new, old):
             puts.append([position, new])
     return _unless_empty(Change("put", name, puts), Change("append", name, list(fresh.values())))
 

@@ -33,7 +33,14 @@ class View:
         if self._whole is not None:
             return self._whole
         shape = self._program.state
-        state = shape.cls(**{field.alias: self._value(field.name) for field in shape.attributes})
+        try:
+            shape.check_keys(self._stored, ())
+            state = shape.cls(
+                **{field.alias: self._value(field.name) for field in shape.attributes}
+            )
+        except Exception:
+            # A whole decode fills in defaults, or raises the `DecodeError` that says what is wrong.
+            return from_stored(shape, self._stored, "state")
         if shape.immutable:
             self._whole = state
         return state
@@ -57,10 +64,19 @@ class View:
             return self
         view = View(self._program, stored)
         view._kept = self._kept.copy()
+        patched = set()
         for event in events:
             if type(event) is Patched:
                 for change in event.changes:
                     view._extend(change)
+                    patched.add(change.field)
+        for name, value in list(view._kept.items()):
+            if name in patched:
+                # Keys that are stored apart may be equal once decoded.
+                if len(value) != len(stored[name]):
+                    del view._kept[name]
+            elif stored.get(name) is not self._stored[name]:
+                del view._kept[name]
         return view
 
     def _extend(self, change: Change) -> None:

@@ -50,4 +50,5 @@ def _convert(convert: Convert, value: Any, place: str, error: type[StepwellError
     except Misfit as misfit:
         raise error(f"{place}{misfit.path}: {misfit.problem}") from misfit.__cause__
     except RecursionError:
-        raise too_deep(place) from None
+        deep = too_deep(place)
+        raise (DecodeError(str(deep)) if error is DecodeError else deep) from None

@@ -1,19 +1,23 @@
 """From annotations to shapes. Types come from here, never from stored data."""
 
 import enum
+import operator
 import types
 import typing
-from collections.abc import Mapping, Sequence, Set
+from collections import abc
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date, datetime
 from decimal import Decimal
-from functools import partial
+from functools import partial, reduce
 from typing import (
     Annotated,
     Any,
     Final,
     Literal,
+    LiteralString,
     NotRequired,
     Required,
+    Self,
     TypeVar,
     get_args,
     get_origin,
@@ -24,10 +28,11 @@ import typing_extensions
 from typing_extensions import ReadOnly, is_typeddict
 
 from stepwell.values import models
-from stepwell.values.containers import ANY, Entries, Fixed, Items, Members
+from stepwell.values.containers import ANY, Anything, Entries, Fixed, Items, Members
 from stepwell.values.custom import REGISTRATIONS, Custom, Registration
-from stepwell.values.records import Instance, Record, is_class_with_fields
-from stepwell.values.scalars import INT, NONE, SCALARS, STR, Choice
+from stepwell.values.hints import read_hints
+from stepwell.values.records import Instance, Record, is_class_with_fields, is_named_tuple
+from stepwell.values.scalars import NONE, SCALARS, STR, Choice
 from stepwell.values.shape import Shape, Unstorable
 from stepwell.values.unions import Nullable, OneOf, without_none
 
@@ -36,38 +41,50 @@ _WRAPPERS = (Annotated, Final, Required, NotRequired, ReadOnly)
 _UNIONS = (typing.Union, types.UnionType)
 _ALIASES = (typing_extensions.TypeAliasType, getattr(typing, "TypeAliasType", ()))
 _STORED_ALIKE_BY_PYDANTIC = (type(None), bool, int, float, str, Decimal, UUID, date, datetime)
+# The TypedDicts of API clients use these, and their users cannot edit them.
+_CONCRETE: dict[type, type] = {
+    **dict.fromkeys([abc.Iterable, abc.Collection, abc.Sequence, abc.MutableSequence], list),
+    **dict.fromkeys([abc.Mapping, abc.MutableMapping], dict),
+}
+_LITERAL = "Literal"
+
+
+def unwrapped(annotation: Any) -> Any:
+    """What an alias, a `NewType` or a qualifier stands for, one layer down; else `annotation`."""
+    origin = get_origin(annotation)
+    if origin in _WRAPPERS:
+        return get_args(annotation)[0]
+    if isinstance(annotation, typing.NewType):
+        return annotation.__supertype__
+    return annotation.__value__ if isinstance(origin or annotation, _ALIASES) else annotation
 
 
 class Shapes:
-    """Builds the shapes of one flow. `namespace` resolves names that a function defined."""
+    """Builds the shapes of one flow. `namespace` resolves names that a function defined.
+
+    One type has one shape, however it is spelt, so `is` compares types.
+    """
 
     def __init__(self, namespace: Mapping[str, Any] | None = None) -> None:
         self._namespace = dict(namespace or {})
-        self._records: dict[Any, Record] = {}
+        self._known: dict[Any, Shape] = {}
 
     def of(self, annotation: Any) -> Shape:
         try:
             return self._shape(annotation, {})
         except RecursionError:
-            raise Unstorable("only a class or a TypedDict may refer to itself") from None
+            raise Unstorable(
+                "only a class or a TypedDict may refer to itself; for any JSON, use Any"
+            ) from None
 
     def hints(self, cls: type) -> dict[str, Any]:
         """The annotations of `cls`, with strings resolved and `Annotated` kept."""
-        local: dict[str, Any] = {}
-        while True:
-            try:
-                return typing_extensions.get_type_hints(cls, None, local or None, True)
-            except NameError as error:
-                # One name at a time, so that none shadows a name of the class's own module.
-                known = {cls.__name__: cls, **vars(cls), **self._namespace}
-                if error.name in local or error.name not in known:
-                    raise Unstorable(
-                        f"an annotation of {cls.__name__} names {error.name!r}, "
-                        "which is not defined at run time"
-                    ) from None
-                local[error.name] = known[error.name]
-            except Exception as error:
-                raise Unstorable(f"an annotation of {cls.__name__} is invalid: {error}") from None
+        return read_hints(cls, self._namespace)
+
+    def _once(self, make: Callable[..., Shape], *args: Any) -> Shape:
+        if (make, *args) not in self._known:
+            self._known[make, *args] = make(*args)
+        return self._known[make, *args]
 
     def _shape(self, annotation: Any, bound: _Bindings) -> Shape:
         origin, args = get_origin(annotation), get_args(annotation)
@@ -75,87 +92,95 @@ class Shapes:
         shape = partial(self._shape, bound=bound)
         if annotation is None:
             return NONE
+        if annotation is LiteralString:
+            return STR
         if annotation is Any or annotation is object:
             return ANY
-        if origin in _WRAPPERS:
-            return shape(args[0])
         if origin is Literal:
-            return self._union([_literal(args)] + [NONE] * (None in args))
+            return self._union([self._literal(args)] + [NONE] * (None in args))
         if origin in _UNIONS:
-            literals = [v for arg in args if get_origin(arg) is Literal for v in get_args(arg)]
-            others = [shape(arg) for arg in args if get_origin(arg) is not Literal]
-            return self._union(others + ([shape(Literal[*literals])] if literals else []))
-        if isinstance(annotation, TypeVar) and annotation in bound:
-            return bound[annotation]
-        if isinstance(annotation, typing.NewType):
-            return shape(annotation.__supertype__)
+            return self._union([shape(arg) for arg in args])
+        if isinstance(annotation, TypeVar):
+            return bound.get(annotation) or shape(_unbound(annotation))
+        if annotation is Self and Self in bound:
+            return bound[Self]
         if isinstance(cls, _ALIASES):
             alias: Any = cls
             given = dict(zip(alias.__type_params__, map(shape, args), strict=False))
             return self._shape(alias.__value__, given)
-        if not isinstance(cls, type):
+        if (inner := unwrapped(annotation)) is not annotation:
+            return shape(inner)
+        if isinstance(annotation, str | typing.ForwardRef):
+            raise Unstorable(
+                f"{annotation!r} cannot be resolved: only a class or a TypedDict may refer to "
+                "itself, and only in its fields; for any JSON, use Any"
+            )
+        if origin is abc.Callable or not isinstance(cls, type):
             raise Unstorable(f"{annotation!r} is not a type that can be stored")
         if cls in REGISTRATIONS:
-            return Custom(REGISTRATIONS[cls], shape(REGISTRATIONS[cls].stored_as))
+            return self._once(self._registered, cls)
         if cls is tuple and annotation not in (tuple, typing.Tuple) and args[1:] != (...,):  # noqa: UP006
-            return Fixed(tuple, [shape(arg) for arg in args])
-        return self._class(cls, [shape(arg) for arg in args if arg is not ...])
+            return self._once(Fixed, *map(shape, args))
+        return self._class(_CONCRETE.get(cls, cls), [shape(arg) for arg in args if arg is not ...])
+
+    def _registered(self, cls: type) -> Shape:
+        return Custom(REGISTRATIONS[cls], self._shape(REGISTRATIONS[cls].stored_as, {}))
 
     def _class(self, cls: type, args: list[Shape]) -> Shape:
         if cls in SCALARS:
             return SCALARS[cls]
         if cls in (list, tuple):
-            return Items(cls, args[0] if args else ANY)
+            return self._once(Items, cls, args[0] if args else ANY)
         if cls in (set, frozenset):
-            return Members(cls, args[0] if args else ANY)
+            return self._once(Members, cls, args[0] if args else ANY)
         if cls is dict and len(args) in (0, 2):
-            return Entries(*(args or (STR, ANY)))
+            return self._once(Entries, *(args or (STR, ANY)))
         if issubclass(cls, enum.Flag):
-            return Custom(Registration(cls, int, lambda flag: flag.value, cls, True), INT)
+            return self._once(_flag, cls)
         if issubclass(cls, enum.Enum):
-            return Choice(cls.__name__, cls)
+            return self._once(Choice, cls.__name__, cls)
         if models.is_model(cls):
             return self._model(cls)
-        if is_typeddict(cls) or is_class_with_fields(cls):
+        if is_typeddict(cls) or is_class_with_fields(cls) or is_named_tuple(cls):
             return self._record(cls, args)
-        if issubclass(cls, tuple) and hasattr(cls, "_fields"):
-            hints, bound = self.hints(cls), self._bind(cls, args)
-            return Fixed(cls, [self._shape(hints.get(name, Any), bound) for name in cls._fields])
-        abstract = cls.__module__ == "collections.abc" and issubclass(cls, Sequence | Mapping | Set)
-        remedy = "use list, tuple, set or dict" if abstract else "see stepwell.register_type"
+        remedy = "use set or frozenset" if cls is abc.Set else "see stepwell.register_type"
         raise Unstorable(f"{cls.__name__} cannot be stored: {remedy}")
 
+    def _literal(self, values: Sequence[object]) -> Shape:
+        choice = Choice(_LITERAL, [value for value in values if value is not None])
+        return self._known.setdefault(frozenset((type(v), v) for v in choice.values), choice)
+
     def _union(self, shapes: list[Shape]) -> Shape:
-        if ANY in shapes:
-            return ANY
+        if anything := [shape for shape in shapes if isinstance(shape, Anything)]:
+            return anything[0]
         members: dict[str, Shape] = {}
+        literals: list[object] = []
         for shape in map(without_none, shapes):
             for member in shape.parts() if isinstance(shape, OneOf) else [shape]:
-                known = members.setdefault(member.name, member)
-                if getattr(known, "cls", known) is not getattr(member, "cls", member):
+                if isinstance(member, Choice) and member.name == _LITERAL:
+                    literals += member.values
+                elif members.setdefault(member.name, member) is not member:
                     raise Unstorable(f"a union has two members named {member.name}")
-        optional = any(type(None) in shape.kinds for shape in shapes)
+        # In `Literal["auto"] | str`, "auto" must have one stored form, whoever gives it.
+        covered = {cls for cls, scalar in SCALARS.items() if scalar in members.values()}
+        covered |= {
+            type(m.values[0]) for m in members.values() if isinstance(m, Choice) and m.values
+        }
+        members[_LITERAL] = self._literal([v for v in literals if type(v) not in covered])
         members = {tag: m for tag, m in members.items() if m is not NONE and m.kinds}
         if not members:
             return NONE
-        inner = OneOf(members) if len(members) > 1 else next(iter(members.values()))
-        return Nullable(inner) if optional else inner
+        inner = next(iter(members.values()))
+        if len(members) > 1:
+            inner = self._known.setdefault(frozenset(members.values()), OneOf(members))
+        optional = any(type(None) in shape.kinds for shape in shapes)
+        return self._once(Nullable, inner) if optional else inner
 
-    def _bind(self, cls: type, args: list[Shape]) -> _Bindings:
-        """The shapes of the type variables of `cls` and of its generic bases."""
-        bound = dict(zip(getattr(cls, "__parameters__", ()), args, strict=False))
-        for base in getattr(cls, "__orig_bases__", ()):
-            origin = get_origin(base)
-            if origin is not None and origin is not typing.Generic:
-                given = [self._shape(arg, bound) for arg in get_args(base)]
-                bound = self._bind(origin, given) | bound
-        return bound
-
-    def _record(self, cls: Any, args: list[Shape]) -> Record:
+    def _record(self, cls: Any, args: list[Shape]) -> Shape:
         key = (cls, *args)
-        if key in self._records:
-            return self._records[key]
-        hints, bound = self.hints(cls), self._bind(cls, args)
+        if key in self._known:
+            return self._known[key]
+        hints = self.hints(cls)
         record: Record
         if is_typeddict(cls):
             record, names = Record(cls.__name__), list(hints)
@@ -163,48 +188,78 @@ class Shapes:
         else:
             record = instance = Instance(cls)
             names = [field.name for field in instance.attributes]
-        if args:
-            record.name += f"[{', '.join(arg.name for arg in args)}]"
-        self._records[key] = record
+        record.name = _generic_name(cls, args)
+        bound = dict(zip(getattr(cls, "__parameters__", ()), args, strict=False))
+        bound[Self] = self._known[key] = record
         for name in names:
             try:
-                if name not in hints:
+                if name not in hints and not is_named_tuple(cls):
                     raise Unstorable("it has no annotation")
-                record.fields[name] = self._shape(hints[name], bound)
+                record.fields[name] = self._shape(hints.get(name, Any), bound)
             except Unstorable as error:
-                del self._records[key]
+                del self._known[key]
                 raise Unstorable(f"{cls.__name__}.{name}: {error}") from None
         return record
 
     def _model(self, cls: Any) -> Shape:
+        if cls in self._known:
+            return self._known[cls]
+        models.complete(cls, self._namespace)
+        # Pydantic's own name for a generic model changes with the spelling and with Python.
+        generic = cls.__pydantic_generic_metadata__
+        name = _generic_name(generic["origin"] or cls, [*map(self._model_field, generic["args"])])
         if models.has_own_form(cls):
-            load = partial(models.load_model, cls)
-            return Custom(Registration(cls, Any, models.dump_model, load), ANY)
-        if cls not in self._records:
-            record = self._records[cls] = models.Model(cls)
+            return self._known.setdefault(cls, models.in_own_form(cls, name))
+        model = models.Model(cls, name)
+        if self._known.setdefault(cls, model) is model:
             for name, field in cls.model_fields.items():
-                plain = not models.has_own_field_form(cls, name)
-                record.fields[name] = self._model_field(field.annotation) if plain else ANY
-        return self._records[cls]
+                own = models.has_own_field_form(cls, name)
+                model.fields[name] = models.UNKNOWN if own else self._model_field(field.annotation)
+        return self._known[cls]
 
     def _model_field(self, annotation: Any) -> Shape:
-        """The field's shape where Pydantic stores it as Stepwell would, else `Any`."""
+        """The field's shape where Pydantic stores it as Stepwell would."""
         origin, args = get_origin(annotation), get_args(annotation)
         if origin is list and args:
-            return Items(list, self._model_field(args[0]))
+            return self._once(Items, list, self._model_field(args[0]))
+        if origin is dict and args and args[0] is str:
+            return self._once(Entries, STR, self._model_field(args[1]))
         if origin in _UNIONS and len(args) == 2 and type(None) in args:
             return self._union([self._model_field(arg) for arg in args])
+        if annotation is Any:
+            return ANY
         if annotation in _STORED_ALIKE_BY_PYDANTIC:
             return SCALARS[annotation]
         is_enum = isinstance(annotation, enum.EnumType) and not issubclass(annotation, enum.Flag)
         values = [member.value for member in annotation] if is_enum else args
         if (is_enum or origin is Literal) and all(type(v) in (str, int) for v in values):
-            return self.of(annotation)
-        return self._model(annotation) if models.is_model(annotation) else ANY
+            return self._class(annotation, []) if is_enum else self._literal(values)
+        return self._model(annotation) if models.is_model(annotation) else models.UNKNOWN
 
 
-def _literal(values: Sequence[object]) -> Choice:
-    return Choice("Literal", [value for value in values if value is not None])
+def _generic_name(cls: type, args: list[Shape]) -> str:
+    return f"{cls.__name__}[{', '.join(arg.name for arg in args)}]" if args else cls.__name__
+
+
+def _unbound(variable: Any) -> Any:
+    """What a type variable stands for in a generic class that is named without arguments."""
+    if getattr(variable, "has_default", bool)():
+        return variable.__default__
+    if variable.__constraints__:
+        return typing.Union[variable.__constraints__]  # noqa: UP007
+    return variable.__bound__ or Any
+
+
+def _flag(cls: type[enum.Flag]) -> Shape:
+    """By its members' names, so that a sender without the class cannot give an unknown bit."""
+    registration = Registration(
+        cls,
+        frozenset,
+        lambda flag: frozenset(member.name for member in flag),
+        lambda names: reduce(operator.or_, [cls[name] for name in names], cls(0)),
+        immutable=True,
+    )
+    return Custom(registration, Members(frozenset, Choice(cls.__name__, [m.name for m in cls])))
 
 
 def _may_be_absent(cls: Any, name: str, hint: Any) -> bool:

@@ -2,12 +2,22 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 from stepwell.values.scalars import INT, STR
-from stepwell.values.shape import Convert, Json, Misfit, Records, Shape, calling, each, type_name
-from stepwell.values.text import canonical, dumps
+from stepwell.values.shape import (
+    Convert,
+    Json,
+    Misfit,
+    Records,
+    Shape,
+    Step,
+    calling,
+    each,
+    type_name,
+)
+from stepwell.values.text import canonical
 
 
 def as_list(shape: Shape, stored: Json) -> list[Json]:
@@ -35,19 +45,19 @@ class Items(Shape):
     def encode(self, value: Any) -> Json:
         if type(value) is not self.cls:
             raise self.misfit(value)
-        return self._arrange(each(self.item.encode, value))
+        return each(self.item.encode, value)
 
     def decode(self, stored: Json) -> Any:
         return calling(self.cls, each(self.item.decode, as_list(self, stored)))
 
     def check(self, stored: Json) -> Json:
-        return self._arrange(each(self.item.check, as_list(self, stored)))
+        return each(self.item.check, as_list(self, stored))
 
-    def _arrange(self, items: list[Json]) -> list[Json]:
-        return items
+    def comparable(self, stored: Json) -> Hashable:
+        return tuple(map(self.item.comparable, as_list(self, stored)))
 
-    def comparable(self, stored: Json) -> Any:
-        return [self.item.comparable(item) for item in self._arrange(stored)]
+    def part(self, step: Step) -> Shape | None:
+        return self.item if type(step) is int else None
 
     def describe(self, records: Records) -> Json:
         return {"list": self.item.describe(records)}
@@ -62,8 +72,23 @@ class Items(Shape):
 class Members(Items):
     """A set or a frozenset. It is stored sorted, so that hash seeds do not show."""
 
-    def _arrange(self, items: list[Json]) -> list[Json]:
-        return [item for _, item in sorted({canonical(item): item for item in items}.items())]
+    def encode(self, value: Any) -> Json:
+        stored = _sorted_once(super().encode(value))
+        if len(stored) < len(value):
+            raise Misfit("two members would become one")
+        return stored
+
+    def check(self, stored: Json) -> Json:
+        items = super().check(stored)
+        if self.item is ANY:
+            calling(set, items)
+        return _sorted_once(items)
+
+    def comparable(self, stored: Json) -> Hashable:
+        return frozenset(map(self.item.comparable, as_list(self, stored)))
+
+    def part(self, step: Step) -> Shape | None:
+        return None
 
     def describe(self, records: Records) -> Json:
         return {"set": self.item.describe(records)}
@@ -72,15 +97,19 @@ class Members(Items):
         return super().schema(records) | {"uniqueItems": True}
 
 
+def _sorted_once(items: list[Json]) -> list[Json]:
+    return [item for _, item in sorted({canonical(item): item for item in items}.items())]
+
+
 class Fixed(Shape):
-    """A tuple with a type for each position, or a `NamedTuple`."""
+    """A tuple with a type for each position."""
 
     kinds = frozenset([list])
+    cls = tuple
 
-    def __init__(self, cls: type[tuple[Any, ...]], items: Sequence[Shape]) -> None:
-        self.cls, self.items = cls, items
-        inside = ", ".join(item.name for item in items)
-        self.name = f"tuple[{inside}]" if cls is tuple else cls.__name__
+    def __init__(self, *items: Shape) -> None:
+        self.items = items
+        self.name = f"tuple[{', '.join(item.name for item in items)}]"
 
     def _each(self, method: str, values: Sequence[Any]) -> list[Any]:
         if len(values) != len(self.items):
@@ -95,20 +124,25 @@ class Fixed(Shape):
         return self._each("encode", value)
 
     def decode(self, stored: Json) -> Any:
-        return tuple.__new__(self.cls, self._each("decode", as_list(self, stored)))
+        return tuple(self._each("decode", as_list(self, stored)))
 
     def check(self, stored: Json) -> Json:
         return self._each("check", as_list(self, stored))
 
-    def comparable(self, stored: Json) -> Any:
-        return self._each("comparable", stored)
+    def comparable(self, stored: Json) -> Hashable:
+        return tuple(self._each("comparable", as_list(self, stored)))
+
+    def part(self, step: Step) -> Shape | None:
+        is_position = type(step) is int and -len(self.items) <= step < len(self.items)
+        return self.items[int(step)] if is_position else None
 
     def describe(self, records: Records) -> Json:
         return {"tuple": [item.describe(records) for item in self.items]}
 
     def schema(self, records: Records) -> Json:
         items = [item.schema(records) for item in self.items]
-        return {"type": "array", "prefixItems": items, "minItems": len(items), "items": False}
+        positions = {"prefixItems": items, "minItems": len(items)} if items else {}
+        return {"type": "array", **positions, "items": False}
 
     def parts(self) -> Iterable[Shape]:
         return self.items
@@ -128,8 +162,11 @@ class Entries(Shape):
     def encode_key(self, key: Any) -> str:
         return self._spell(self.key.encode(key))
 
+    def comparable_key(self, text: str) -> Hashable:
+        return self.key.comparable(self._parse(text))
+
     def _spell(self, stored: Json) -> str:
-        return stored if self._plain_keys else dumps(stored)
+        return stored if self._plain_keys else canonical(stored)
 
     def _parse(self, text: Json) -> Json:
         return text if self._plain_keys else calling(json.loads, STR.decode(text))
@@ -147,20 +184,32 @@ class Entries(Shape):
         )
 
     def check(self, stored: Json) -> Json:
-        return _each_entry(
+        checked = _each_entry(
             lambda text: self._spell(self.key.check(self._parse(text))),
             self.value.check,
             as_dict(self, stored),
         )
+        if self.key is not STR and len(set(map(self.comparable_key, checked))) < len(checked):
+            raise Misfit("two keys would become one")
+        return checked
 
-    def comparable(self, stored: Json) -> Any:
-        return {key: self.value.comparable(value) for key, value in stored.items()}
+    def comparable(self, stored: Json) -> Hashable:
+        values = map(self.value.comparable, as_dict(self, stored).values())
+        return frozenset(zip(map(self.comparable_key, stored), values, strict=True))
+
+    def part(self, step: Step) -> Shape | None:
+        return self.value if type(step) is str else None
 
     def describe(self, records: Records) -> Json:
         return {"dict": [self.key.describe(records), self.value.describe(records)]}
 
     def schema(self, records: Records) -> Json:
-        return {"type": "object", "additionalProperties": self.value.schema(records)}
+        schema = {"type": "object", "additionalProperties": self.value.schema(records)}
+        if self.key is INT:
+            schema["propertyNames"] = {"pattern": "^-?(0|[1-9][0-9]*)$"}
+        elif self._plain_keys and self.key is not STR:
+            schema["propertyNames"] = self.key.schema(records)
+        return schema
 
     def parts(self) -> Iterable[Shape]:
         return [self.key, self.value]
@@ -184,7 +233,7 @@ def _each_entry(convert_key: Convert, convert: Convert, entries: dict[Any, Any])
     return done
 
 
-class _Anything(Shape):
+class Anything(Shape):
     """With no annotation to say what comes back, only JSON's own types are exact."""
 
     name = "Any"
@@ -211,6 +260,14 @@ class _Anything(Shape):
 
     check = decode
 
+    def comparable(self, stored: Json) -> Any:
+        if type(stored) is dict:
+            return frozenset((key, self.comparable(value)) for key, value in stored.items())
+        return tuple(map(self.comparable, stored)) if type(stored) is list else stored
+
+    def part(self, step: Step) -> Shape | None:
+        return self
+
     def describe(self, records: Records) -> Json:
         return self.name
 
@@ -218,4 +275,4 @@ class _Anything(Shape):
         return {}
 
 
-ANY = _Anything()
+ANY = Anything()

@@ -1,6 +1,6 @@
 """Types that users teach Stepwell to store."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
 import attrs
@@ -39,6 +39,8 @@ def register_type(
     """
     if not isinstance(cls, type) or cls in (*SCALARS, list, tuple, set, frozenset, dict):
         raise InvalidArgument(f"register_type takes a class that is not built in, not {cls!r}")
+    if not callable(encode) or not callable(decode):
+        raise InvalidArgument("register_type takes functions for encode= and decode=")
     REGISTRATIONS[cls] = Registration(cls, stored_as, encode, decode, immutable)
 
 
@@ -47,10 +49,19 @@ class Opaque(Shape):
 
     def __init__(self, name: str, stored: Shape) -> None:
         self.name, self.stored = name, stored
-        self.kinds = stored.kinds
+        self.kinds = stored.kinds - {type(None)}
+
+    def _present(self, stored: Json) -> Json:
+        # In an optional field, null must mean None.
+        if stored is None:
+            raise Misfit(f"{self.name} cannot be stored as None")
+        return stored
 
     def check(self, stored: Json) -> Json:
-        return self.stored.check(stored)
+        return self.stored.check(self._present(stored))
+
+    def comparable(self, stored: Json) -> Hashable:
+        return self.stored.comparable(stored)
 
     def describe(self, records: Records) -> Json:
         return {"custom": self.stored.describe(records)}
@@ -71,14 +82,13 @@ class Custom(Opaque):
         if not isinstance(value, self._registration.cls):
             raise self.misfit(value)
         stored = self.stored.encode(calling(self._registration.encode, value))
-        if stored is None:
-            raise Misfit(f"{self.name} must not be stored as None")
         back = self.decode(stored)
         # Some classes have no equality, and an array's is not a bool.
-        unequal = type(value).__eq__ is not object.__eq__ and (back == value) is False
+        has_equality = type(value).__eq__ is not object.__eq__
+        unequal = has_equality and calling(lambda back: back == value, back) is False
         if type(back) is not type(value) or unequal:
             raise Misfit(f"this {type(value).__name__} does not come back from its stored form")
         return stored
 
     def decode(self, stored: Json) -> Any:
-        return calling(self._registration.decode, self.stored.decode(stored))
+        return calling(self._registration.decode, self.stored.decode(self._present(stored)))

@@ -35,7 +35,7 @@ def _read(descriptor: Json, records: list[Record]) -> Shape:
         case {"set": item}:
             return Members(set, _read(item, records))
         case {"tuple": items}:
-            return Fixed(tuple, [_read(item, records) for item in items])
+            return Fixed(*[_read(item, records) for item in items])
         case {"dict": [key, value]}:
             return Entries(_read(key, records), _read(value, records))
         case {"union": members}:

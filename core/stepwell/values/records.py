@@ -1,9 +1,9 @@
-"""Values with named fields: TypedDicts, attrs classes and dataclasses."""
+"""Values with named fields: TypedDicts, attrs classes, dataclasses and named tuples."""
 
 import dataclasses
 import inspect
 import reprlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import cached_property
 from typing import Any
 
@@ -13,7 +13,7 @@ from cattrs.gen import make_dict_structure_fn_from_attrs, make_dict_unstructure_
 
 from stepwell.errors import Failure
 from stepwell.values.containers import ANY, as_dict
-from stepwell.values.shape import Convert, Json, Misfit, Records, Shape, Unstorable, calling
+from stepwell.values.shape import Convert, Json, Misfit, Records, Shape, Step, Unstorable, calling
 
 EMPTY_FACTORIES = (list, dict, set, frozenset, tuple, str, bytes, int, float, bool)
 """Default factories that are known to give the same value every time."""
@@ -53,7 +53,7 @@ class Record(Shape):
     def _encode_default(self, name: str, value: Any) -> Json:
         return self.fields[name].encode(value)
 
-    def _check_keys(self, given: dict[Any, Any], may_lack: Iterable[str]) -> None:
+    def check_keys(self, given: dict[Any, Any], may_lack: Iterable[str]) -> None:
         if given.keys() == self.fields.keys():
             return
         for key in given:
@@ -64,7 +64,7 @@ class Record(Shape):
             raise Misfit("a value is required").within(f".{missing[0]}")
 
     def _each_field(self, method: str, given: dict[str, Any]) -> dict[str, Any]:
-        self._check_keys(given, self.optional)
+        self.check_keys(given, self.optional)
         return {
             name: _located(name, getattr(self.fields.get(name, ANY), method))(value)
             for name, value in given.items()
@@ -83,8 +83,14 @@ class Record(Shape):
         absent = {name: value for name, value in self.defaults.items() if name not in given}
         return self._each_field("check", given | absent)
 
-    def comparable(self, stored: Json) -> Any:
-        return self._each_field("comparable", stored)
+    def comparable(self, stored: Json) -> Hashable:
+        return frozenset(
+            (name, self.fields.get(name, ANY).comparable(value))
+            for name, value in as_dict(self, stored).items()
+        )
+
+    def part(self, step: Step) -> Shape | None:
+        return self.fields.get(step) if isinstance(step, str) else None
 
     def _number(self, records: Records, entry: Callable[[], Json]) -> int:
         if self not in records.numbers:
@@ -136,8 +142,12 @@ def is_class_with_fields(cls: object) -> bool:
     return isinstance(cls, type) and (attrs.has(cls) or dataclasses.is_dataclass(cls))
 
 
-def _attributes(cls: type) -> list["attrs.Attribute[Any]"]:
-    """The fields of either kind of class, as cattrs takes them."""
+def is_named_tuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
+def _attributes(cls: Any) -> list["attrs.Attribute[Any]"]:
+    """The fields of any of these kinds of class, as cattrs takes them."""
     if attrs.has(cls):
         return list(attrs.fields(cls))
 
@@ -146,15 +156,19 @@ def _attributes(cls: type) -> list["attrs.Attribute[Any]"]:
             return attrs.Factory(field.default_factory)
         return attrs.NOTHING if field.default is dataclasses.MISSING else field.default
 
-    twin = {
-        field.name: attrs.field(default=default(field), init=field.init, alias=field.name)
-        for field in dataclasses.fields(cls)
-    }
+    if is_named_tuple(cls):
+        defaults = {name: cls._field_defaults.get(name, attrs.NOTHING) for name in cls._fields}
+    else:
+        defaults = {field.name: default(field) for field in dataclasses.fields(cls)}
+    twin = {name: attrs.field(default=value, alias=name) for name, value in defaults.items()}
     return list(attrs.fields(attrs.make_class("Twin", twin, kw_only=True)))
 
 
 class Instance(Record):
-    """An attrs class or a dataclass, converted by cattrs with a strict hook for every field."""
+    """A class with fields, converted by cattrs with a strict hook for every field.
+
+    A named tuple is one too: stored by position, its fields could change places unnoticed.
+    """
 
     def __init__(self, cls: type) -> None:
         super().__init__(cls.__name__)
@@ -163,6 +177,8 @@ class Instance(Record):
         self.attributes = [field.evolve(type=None, kw_only=True) for field in _attributes(cls)]
         self._defaulted = {a.name for a in self.attributes if a.default is not attrs.NOTHING}
         try:
+            if derived := [field.name for field in self.attributes if not field.init]:
+                raise TypeError(f"{derived[0]!r} has init=False")
             inspect.signature(cls).bind(**{field.alias: None for field in self.attributes})
         except TypeError as error:
             raise Unstorable(
@@ -170,12 +186,11 @@ class Instance(Record):
                 "make a derived field a property, or use register_type"
             ) from None
         params = getattr(cls, "__dataclass_params__", None)
-        self.frozen = params.frozen if params else _has_frozen_setattr(cls)
+        self.frozen = params.frozen if params else is_named_tuple(cls) or _has_frozen_setattr(cls)
         self.runs_code = (
             any(field.validator or field.converter for field in self.attributes)
             or any(hasattr(cls, hook) for hook in _INIT_HOOKS)
-            # A generated `__init__` has a made-up file name.
-            or not inspect.getfile(cls.__init__).startswith("<")  # type: ignore[misc]
+            or any(_is_handwritten(getattr(cls, method)) for method in ("__new__", "__init__"))
         )
 
     def _constant_defaults(self) -> dict[str, Any]:
@@ -211,11 +226,17 @@ class Instance(Record):
         return calling(self._unstructure, value)
 
     def decode(self, stored: Json) -> Any:
-        self._check_keys(as_dict(self, stored), self._defaulted)
+        self.check_keys(as_dict(self, stored), self._defaulted)
         return calling(self._structure, stored)
 
 
 _INIT_HOOKS = ("__post_init__", "__attrs_post_init__")
+
+
+def _is_handwritten(method: object) -> bool:
+    """A generated method has a made-up file name."""
+    code = getattr(method, "__code__", None)
+    return code is not None and not code.co_filename.startswith(("<string>", "<attrs"))
 
 
 def _has_frozen_setattr(cls: Any) -> bool:

@@ -5,9 +5,9 @@ import enum
 import math
 import re
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from datetime import UTC, date, datetime, time, timedelta
-from decimal import Decimal
+from decimal import Context, Decimal, InvalidOperation
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -20,7 +20,10 @@ _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _DURATION = re.compile(
     r"(-?)P(?=.)(?:(\d+)D)?(?:T(?=.)(?:(\d+)H)?(?:(\d+)M)?(?:(\d+)(?:\.(\d{1,6}))?S)?)?"
 )
-_NOT_FINITE = ("nan", "inf", "-inf")
+_CLOCK = re.compile(r"([^][]+)(?:\[([^][=]+)\])?(\[fold=1\])?")
+_NOT_FINITE = {"nan": math.nan, "inf": math.inf, "-inf": -math.inf}
+# The thread's own context may spell exponents otherwise, or read nonsense as NaN.
+_DECIMALS = Context(capitals=1, traps=[InvalidOperation])
 
 
 class Scalar(Shape):
@@ -43,8 +46,10 @@ class Scalar(Shape):
             raise self.misfit(stored)
         return stored
 
-    def comparable(self, stored: Json) -> Any:
-        return self.decode(stored)
+    def comparable(self, stored: Json) -> Hashable:
+        value: Hashable = self.decode(stored)
+        # A decimal NaN may refuse to be hashed.
+        return math.nan if type(value) is Decimal and value.is_nan() else value
 
     def describe(self, records: Records) -> Json:
         return self.name
@@ -88,8 +93,8 @@ class _Float(Scalar):
     def decode(self, stored: Json) -> Any:
         if type(stored) in self.kinds:
             return stored
-        if stored in _NOT_FINITE:
-            return float(stored)
+        if type(stored) is str and stored in _NOT_FINITE:
+            return _NOT_FINITE[stored]
         raise self.misfit(stored)
 
     def check(self, stored: Json) -> Json:
@@ -117,29 +122,31 @@ class _Spelled(Scalar):
             raise Misfit(f"expected {self.name} as a string, got {type_name(stored)}")
         try:
             return self._parse(stored)
-        except (ValueError, ArithmeticError, KeyError, OSError):
+        except (ValueError, ArithmeticError, KeyError, OSError, TypeError):
             raise Misfit(f"{reprlib.repr(stored)} is not a valid {self.name}") from None
 
 
 def _spell_clock(value: datetime | time) -> str:
-    """ISO 8601, then the zone's name in brackets as in RFC 9557."""
+    """ISO 8601, then suffixes as in RFC 9557: the zone, and a fold that no offset tells."""
     zone, text = value.tzinfo, value.isoformat()
     if isinstance(zone, ZoneInfo) and zone.key is not None:
-        return f"{text}[{zone.key}]"
-    if zone is not None and zone.utcoffset(None) is None:
+        text += f"[{zone.key}]"
+    elif zone is not None and zone.utcoffset(None) is None:
         raise Misfit(f"a {type_name(zone)} would lose its rules: use zoneinfo.ZoneInfo")
-    if value.fold:
-        raise Misfit("fold=1 would be lost without a zoneinfo.ZoneInfo")
+    if value.fold and value.utcoffset() == value.replace(fold=0).utcoffset():
+        text += "[fold=1]"
     return text
 
 
 def _parse_clock(cls: type[datetime] | type[time], text: str) -> datetime | time:
-    text, bracket, key = text.removesuffix("]").partition("[")
+    if not (match := _CLOCK.fullmatch(text)):
+        raise ValueError
+    text, key, folded = match.groups()
     value = cls.fromisoformat(text)
-    if not bracket:
-        return value
+    if key is None:
+        return value.replace(fold=1) if folded else value
     zone = ZoneInfo(key)
-    for fold in (0, 1):
+    for fold in (1, 0) if folded else (0, 1):
         zoned = value.replace(tzinfo=zone, fold=fold)
         if value.tzinfo is None or zoned.utcoffset() == value.utcoffset():
             return zoned
@@ -169,7 +176,13 @@ BOOL = Scalar(bool, "boolean")
 INT = _Int(int, "integer", "number")
 FLOAT = _Float()
 STR = _Str(str, "string", "str")
-DECIMAL = _Spelled(Decimal, str, Decimal, "number", format="decimal")
+DECIMAL = _Spelled(
+    Decimal,
+    _DECIMALS.to_sci_string,
+    lambda text: Decimal(text, _DECIMALS),
+    "number",
+    format="decimal",
+)
 TIMEDELTA = _Spelled(timedelta, _spell_duration, _parse_duration, "timedelta", format="duration")
 SCALARS: dict[type, Scalar] = {
     shape.cls: shape
@@ -215,7 +228,9 @@ class Choice(Shape):
     def __init__(self, name: str, values: Iterable[object]) -> None:
         self.name = name
         # Keyed by type too, since 1, 1.0 and True are equal.
-        self._stored = {(type(value), value): _stored_choice(value) for value in values}
+        stored = {(type(value), value): _stored_choice(value) for value in values}
+        self._stored = dict(sorted(stored.items(), key=lambda entry: dumps(entry[1])))
+        self.values = [value for _, value in self._stored]
         self._values = {(type(s), s): value for (_, value), s in self._stored.items()}
         if len(self._values) < len(self._stored):
             raise Unstorable(f"two values of {name} would be stored alike")
@@ -234,8 +249,11 @@ class Choice(Shape):
             choices = ", ".join(repr(choice) for _, choice in table)
             raise Misfit(f"expected one of {choices}, got {reprlib.repr(key)}") from None
 
+    def comparable(self, stored: Json) -> Any:
+        return stored
+
     def describe(self, records: Records) -> Json:
-        return {"choice": sorted(self._stored.values(), key=dumps)}
+        return {"choice": list(self._stored.values())}
 
     def schema(self, records: Records) -> Json:
         return {"enum": list(self._stored.values())}

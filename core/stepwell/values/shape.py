@@ -5,7 +5,7 @@ that lacks the user's code, can still `check` JSON, compare it and give its sche
 """
 
 import reprlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cached_property
 from typing import Any, TypeAlias
 
@@ -13,6 +13,8 @@ Json: TypeAlias = Any
 """None, bool, int, finite float, str, or a list or a str-keyed dict of these. Never mutated."""
 
 Convert: TypeAlias = Callable[[Any], Any]
+Step: TypeAlias = str | int
+"""A field's name, a key as it is stored, or a position."""
 
 
 class Misfit(Exception):
@@ -67,9 +69,19 @@ class Shape:
         """JSON from outside in its one stored form, defaults filled in. Calls no user code."""
         return self.encode(self.decode(stored))
 
-    def comparable(self, stored: Json) -> Any:
-        """What a guard compares. Calls no user code."""
-        return stored
+    def comparable(self, stored: Json) -> Hashable:
+        """What guards and reducers compare: equal where the values are. Calls no user code."""
+        raise NotImplementedError
+
+    def part(self, step: Step) -> "Shape | None":
+        """The shape of what `step` leads to, if a value can have such a part."""
+        return None
+
+    def pick(self, stored: Json, step: Step) -> Json:
+        """The stored form of a part, or None if this value lacks it."""
+        if type(stored) is list and type(step) is int:
+            return stored[step] if -len(stored) <= step < len(stored) else None
+        return stored.get(step) if type(stored) is dict else None
 
     def describe(self, records: Records) -> Json:
         """The descriptor: all that decides the stored form, and nothing else."""
@@ -100,7 +112,10 @@ class Shape:
             pending += fresh
 
     def misfit(self, value: object) -> Misfit:
-        return Misfit(f"expected {self.name}, got {type_name(value)}")
+        problem = f"expected {self.name}, got {type_name(value)}"
+        if type(value).__name__ != self.name and isinstance(value, getattr(self, "cls", ())):
+            problem += ", a subclass that would not come back: name it in the annotation"
+        return Misfit(problem)
 
 
 def type_name(value: object) -> str:

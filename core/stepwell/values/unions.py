@@ -4,10 +4,13 @@ A union's member is stored as it is where its JSON type says which member it is.
 stored as `{"$type": tag, "value": ...}`. A tag only picks among the annotation's own members.
 """
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
-from stepwell.values.shape import Json, Misfit, Records, Shape, type_name
+from stepwell.values.records import Record
+from stepwell.values.scalars import Choice
+from stepwell.values.shape import Json, Misfit, Records, Shape, Step, type_name
+from stepwell.values.text import same
 
 _TAG = "$type"
 
@@ -28,8 +31,14 @@ class Nullable(Shape):
     def check(self, stored: Json) -> Json:
         return None if stored is None else self.inner.check(stored)
 
-    def comparable(self, stored: Json) -> Any:
+    def comparable(self, stored: Json) -> Hashable:
         return None if stored is None else self.inner.comparable(stored)
+
+    def part(self, step: Step) -> Shape | None:
+        return self.inner.part(step)
+
+    def pick(self, stored: Json, step: Step) -> Json:
+        return None if stored is None else self.inner.pick(stored, step)
 
     def describe(self, records: Records) -> Json:
         return {"optional": self.inner.describe(records)}
@@ -43,6 +52,12 @@ class Nullable(Shape):
 
 def without_none(shape: Shape) -> Shape:
     return shape.inner if isinstance(shape, Nullable) else shape
+
+
+def alike(one: Shape, other: Shape) -> bool:
+    """Whether the shapes store their values in the same way, None aside."""
+    records = Records()
+    return same(without_none(one).describe(records), without_none(other).describe(records))
 
 
 class OneOf(Shape):
@@ -74,23 +89,32 @@ class OneOf(Shape):
         if owner := self._owners.get(type(stored)):
             return owner, stored
         # A sender of JSON may leave the tag out where only one member fits.
-        fitting = [tag for tag, member in self.members.items() if _fits(member, stored)]
-        if len(fitting) == 1:
-            return fitting[0], stored
-        problem = f"fits {' and '.join(fitting)}" if fitting else f"fits none of {self.name}"
+        tags = [
+            tag
+            for tag, member in self.members.items()
+            if type(stored) in member.kinds and _has_choices(member, "decode", stored)
+        ]
+        if len(tags) > 1:
+            tags = [tag for tag in tags if _has_keys(self.members[tag], stored)]
+        if len(tags) > 1:
+            tags = [tag for tag in tags if _fits(self.members[tag], "check", stored)]
+        if len(tags) == 1:
+            return tags[0], stored
+        problem = f"fits {' and '.join(tags)}" if tags else f"fits none of {self.name}"
         raise Misfit(
             f'this {type_name(stored)} {problem}; {{"{_TAG}": ..., "value": ...}} names the type'
         )
 
     def encode(self, value: Any) -> Json:
-        closest = self.misfit(value)
+        misfits = [self.misfit(value)]
         for tag, member in self.members.items():
             try:
-                return self._wrap(tag, member.encode(value))
+                if _has_choices(member, "encode", value):
+                    return self._wrap(tag, member.encode(value))
             except Misfit as misfit:
-                if len(misfit.path) > len(closest.path):
-                    closest = misfit
-        raise closest
+                if misfit.path or misfit.problem != member.misfit(value).problem:
+                    misfits.insert(0, misfit)
+        raise max(misfits, key=lambda misfit: len(misfit.path))
 
     def decode(self, stored: Json) -> Any:
         tag, inner = self._unwrap(stored)
@@ -100,12 +124,25 @@ class OneOf(Shape):
         tag, inner = self._unwrap(stored)
         return self._wrap(tag, self.members[tag].check(inner))
 
-    def comparable(self, stored: Json) -> Any:
+    def comparable(self, stored: Json) -> Hashable:
         tag, inner = self._unwrap(stored)
         member = self.members[tag]
         value = member.comparable(inner)
         # Numbers of different types can be equal. Records of different types cannot.
         return value if member.order or inner is stored else (tag, value)
+
+    def part(self, step: Step) -> Shape | None:
+        """The members that have the part must agree on its type, or all give it choices."""
+        parts = [without_none(p) for member in self.members.values() if (p := member.part(step))]
+        choices = [part for part in parts if isinstance(part, Choice)]
+        if parts and len(choices) == len(parts):
+            return Choice(choices[0].name, [value for part in choices for value in part.values])
+        return parts[0] if parts and all(alike(parts[0], part) for part in parts[1:]) else None
+
+    def pick(self, stored: Json, step: Step) -> Json:
+        tag, inner = self._unwrap(stored)
+        member = self.members[tag]
+        return member.pick(inner, step) if member.part(step) else None
 
     def describe(self, records: Records) -> Json:
         return {"union": {tag: member.describe(records) for tag, member in self.members.items()}}
@@ -117,6 +154,7 @@ class OneOf(Shape):
             if tag not in self._owners.values():
                 properties = {_TAG: {"const": tag}, "value": schema}
                 schema = {"type": "object", "properties": properties, "required": list(properties)}
+                schema["additionalProperties"] = False
             forms.append(schema)
         return {"anyOf": forms}
 
@@ -124,9 +162,28 @@ class OneOf(Shape):
         return self.members.values()
 
 
-def _fits(shape: Shape, stored: Json) -> bool:
+def _has_choices(member: Shape, method: str, given: Any) -> bool:
+    """Whether a dict has the literals of a record, as in a discriminated union.
+
+    Looking at them first finds the member without trying the rest, which in a recursive union
+    would take exponential time.
+    """
+    if type(given) is not dict or not isinstance(member, Record):
+        return True
+    return all(
+        _fits(shape, method, given[name])
+        for name, shape in member.fields.items()
+        if isinstance(shape, Choice) and name in given
+    )
+
+
+def _has_keys(member: Shape, given: Json) -> bool:
+    return not isinstance(member, Record) or member.open or given.keys() <= member.fields.keys()
+
+
+def _fits(shape: Shape, method: str, given: Any) -> bool:
     try:
-        shape.check(stored)
+        getattr(shape, method)(given)
     except Misfit:
         return False
     return True
