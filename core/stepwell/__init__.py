@@ -1,39 +1,58 @@
 """Durable workflows: graphs of plain functions over one typed state."""
 
 from stepwell import errors, events, reducers
-from stepwell.errors import Fail, Failure, RunFailed, StepwellError
+from stepwell.errors import ChildFailure, Fail, Failure, RunCancelled, RunFailed, StepwellError
+from stepwell.graph.activity import Activity, activity
 from stepwell.graph.flow import Flow
 from stepwell.graph.parts import END, START, Signal
 from stepwell.graph.refs import changed, exists, refs
 from stepwell.graph.retry import Retry
-from stepwell.graph.returns import Ask, Replace, Route, Sleep, Wait
+from stepwell.graph.returns import All, Ask, Call, Map, Replace, Route, Sleep, Wait
 from stepwell.runtime.context import Context
-from stepwell.runtime.descriptions import Description, HistoryEntry, Question, Waiting
-from stepwell.runtime.handle import AsyncHandle, Handle
+from stepwell.runtime.descriptions import (
+    Counts,
+    Description,
+    Evidence,
+    HistoryEntry,
+    Question,
+    Suspension,
+    Waiting,
+)
+from stepwell.runtime.handles import AsyncHandle, Handle
 from stepwell.values.custom import register_type
 
 __all__ = [
     "END",
     "START",
+    "Activity",
+    "All",
     "Ask",
     "AsyncHandle",
+    "Call",
+    "ChildFailure",
     "Context",
+    "Counts",
     "Description",
+    "Evidence",
     "Fail",
     "Failure",
     "Flow",
     "Handle",
     "HistoryEntry",
+    "Map",
     "Question",
     "Replace",
     "Retry",
     "Route",
+    "RunCancelled",
     "RunFailed",
     "Signal",
     "Sleep",
     "StepwellError",
+    "Suspension",
     "Wait",
     "Waiting",
+    "activity",
     "changed",
     "errors",
     "events",

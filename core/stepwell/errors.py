@@ -11,7 +11,7 @@ class Failure:
     """Why an attempt or a run failed, as text, so that it can always be stored.
 
     If an exception caused it, `type` names the exception, and `code` is `node_failed` or the
-    code of a `StepwellError`.
+    code of a `StepwellError`. If it came up from a child, `run_id` says which.
     """
 
     code: str
@@ -19,11 +19,20 @@ class Failure:
     node: str | None = None
     type: str = ""
     traceback: str = ""
+    run_id: str | None = None
 
     def __str__(self) -> str:
         if self.type:
             return printable(f"node {self.node!r} raised {self.type}: {self.message}")
         return printable(self.message)
+
+
+@attrs.frozen
+class ChildFailure:
+    """A failed child of `All` or `Map`, by the position of its input."""
+
+    index: int
+    failure: Failure
 
 
 def printable(text: str) -> str:
@@ -134,6 +143,30 @@ class AlreadyTerminal(StepwellError):
     code = "already_terminal"
 
 
+class RevisionConflict(StepwellError):
+    """The run is no longer at the revision that the command expected."""
+
+    code = "revision_conflict"
+
+
+class DefinitionMismatch(StepwellError):
+    """No deployed version of the flow fits the run."""
+
+    code = "definition_mismatch"
+
+
+class UnresolvedEffect(StepwellError):
+    """The run is suspended over an effect with an unknown outcome, which needs `resolve`."""
+
+    code = "unresolved_effect"
+
+
+class NothingToResolve(StepwellError):
+    """The run has no one node with an unknown effect or a failed undo."""
+
+    code = "nothing_to_resolve"
+
+
 class ResultTimeout(StepwellError, TimeoutError):
     """The run did not end in the time given. It goes on."""
 
@@ -151,6 +184,15 @@ class RunFailed(StepwellError):
 
     def __str__(self) -> str:
         return f"run {self.run_id!r} failed: {self.failure}"
+
+
+class RunCancelled(RunFailed):
+    """The run was cancelled or terminated."""
+
+    code = "run_cancelled"
+
+    def __str__(self) -> str:
+        return f"run {self.run_id!r} has no result: {self.failure}"
 
 
 class Fail(StepwellError):

@@ -10,7 +10,8 @@ MAX_BYTES_CEILING = 128 * 2**20
 """A moment holds a value up to three times, and PostgreSQL takes 1 GB in one message."""
 MAX_DEPTH = 100
 MAX_ID_LENGTH = 255
-"""Three of these, at four bytes a character and compressed or not, never share an index entry."""
+MAX_GENERATIONS = 100
+MAX_REASON_LENGTH = 4_000
 MAX_UNREAD = 10_000
 MAX_STEPS = 10_000
 MAX_INT_BITS = 13_000
@@ -27,6 +28,17 @@ def check_id(what: str, text: object) -> str:
         raise InvalidArgument(f"{what} {text!r} has a character that is not printable")
     # Not `str(text)`, which gives a string enum's qualified name.
     return str.__str__(text)
+
+
+def check_reason(reason: object) -> str | None:
+    """Return an operator's `reason` as text that is stored exactly."""
+    if reason is None:
+        return None
+    if not isinstance(reason, str):
+        raise InvalidArgument(f"a reason must be a string, not {reprlib.repr(reason)}")
+    if len(reason) > MAX_REASON_LENGTH:
+        raise TooLarge(f"the reason has {len(reason)} characters; the limit is {MAX_REASON_LENGTH}")
+    return reason.encode(errors="backslashreplace").decode()
 
 
 def check_count(what: str, number: object) -> int:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
@@ -30,10 +30,9 @@ class Program:
     fields: dict[str, Field]
     nodes: dict[str, Node]
     bodies: dict[str, Body]
-
-    @property
-    def output(self) -> Shape:
-        return self.state if self.graph.output is None else self.fields[self.graph.output].shape
+    undos: dict[str, Body]
+    output: Shape
+    upgrade: Callable[[Any], Any] | None
 
 
 def compile_parts(parts: Parts) -> Program:
@@ -54,6 +53,7 @@ class _Compiler:
         self.fields: dict[str, Field] = {}
         self.nodes: dict[str, Node] = {}
         self.bodies: dict[str, Body] = {}
+        self.undos: dict[str, Body] = {}
         self.names: dict[object, set[str]] = defaultdict(set)
         self.signals: dict[str, Json] = {}
         self.edges: dict[str, Json] = {}
@@ -92,6 +92,7 @@ class _Compiler:
             "version": parts.version,
             "records": records.entries,
             "reducers": {n: attrs.asdict(f.reducer) for n, f in self.fields.items() if f.reducer},
+            "input": parts.input,
             "output": output,
             "nodes": sorted(self.nodes),
             "edges": [edge for _, edge in sorted(self.edges.items())],
@@ -102,11 +103,28 @@ class _Compiler:
             "retries": {
                 n: attrs.asdict(node.retry) for n, node in self.nodes.items() if node.retry
             },
+            "defaulted": records.defaulted,
+            "undos": {
+                n: attrs.asdict(node.undo_retry)
+                for n, node in self.nodes.items()
+                if node.undo_retry
+            },
+            "once": sorted(name for name, node in self.nodes.items() if node.once),
+            "has_upgrade": parts.upgrade is not None,
             "max_steps": parts.max_steps,
             "max_bytes": parts.max_bytes,
             "max_unread": parts.max_unread,
         }
-        return Program(Graph(document, settings), self.state, self.fields, self.nodes, self.bodies)
+        return Program(
+            graph=Graph(document, settings),
+            state=self.state,
+            fields=self.fields,
+            nodes=self.nodes,
+            bodies=self.bodies,
+            undos=self.undos,
+            output=self.state if output is None else self.fields[output].shape,
+            upgrade=parts.upgrade,
+        )
 
     def add_fields(self) -> None:
         shapes = Shapes(self.parts.namespace)
@@ -135,6 +153,9 @@ class _Compiler:
             raise InvalidArgument("the name is taken; give this node another with name=")
         self.nodes[node.name] = node
         self.bodies[node.name] = Body.of(node.function)
+        if node.undo is not None:
+            with self.checking(f"the undo of node {node.name!r}"):
+                self.undos[node.name] = Body.of(node.undo)
 
     def add_signal(self, signal: Signal) -> None:
         if signal.name in self.signals or signal.name in (OK, ERROR, TIMEOUT):

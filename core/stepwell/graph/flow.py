@@ -4,7 +4,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, TypeVar, overload
+from typing import Any, Generic, Literal, TypeVar, overload
 
 from stepwell import limits
 from stepwell.errors import InvalidArgument, TooLarge
@@ -21,12 +21,48 @@ O = TypeVar("O")  # noqa: E741
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Flow(Generic[S, O]):
+def caller_names() -> dict[str, Any]:
+    """String annotations may name classes that only our caller's caller can see."""
+    frame = sys._getframe(2)
+    return {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
+
+
+class Definition(Generic[S, O]):
+    """A flow or an activity: what a run runs. It takes an `S` and gives an `O`."""
+
+    def __init__(self, parts: Parts) -> None:
+        self.name, self._parts = parts.name, parts
+        self._program: Program | None = None
+
+    def compile(self) -> Program:
+        """Check the flow, and raise `InvalidFlow` with all of its faults. First use does this."""
+        if self._program is None:
+            self._program = compile_parts(self._parts)
+        return self._program
+
+    @property
+    def document(self) -> dict[str, Any]:
+        """The flow as JSON: all that is in its fingerprint."""
+        copy: dict[str, Any] = ANY.decode(self.compile().graph.document)
+        return copy
+
+    @property
+    def fingerprint(self) -> str:
+        """The SHA-256 of `document`."""
+        return self.compile().graph.fingerprint
+
+    def mermaid(self) -> str:
+        """The graph as a Mermaid flowchart."""
+        return draw(self.compile().graph.document)
+
+
+class Flow(Definition[S, O]):
     """A graph of functions over one state, which is an attrs class or a dataclass.
 
     A run's result is its last state, or the one field that `output` names. `version` is part of
     the fingerprint. A run fails after `max_steps` supersteps without a real wait. `max_bytes`
     bounds one value and the writes of one superstep; `max_unread` bounds a run's unread signals.
+    `upgrade` turns the state of a run of an older version, as JSON, into this version's.
     """
 
     @overload
@@ -39,6 +75,7 @@ class Flow(Generic[S, O]):
         max_steps: int = ...,
         max_bytes: int = ...,
         max_unread: int = ...,
+        upgrade: Callable[[Any], Any] | None = ...,
     ) -> None: ...
     @overload
     def __init__(
@@ -51,6 +88,7 @@ class Flow(Generic[S, O]):
         max_steps: int = ...,
         max_bytes: int = ...,
         max_unread: int = ...,
+        upgrade: Callable[[Any], Any] | None = ...,
     ) -> None: ...
     def __init__(
         self,
@@ -62,24 +100,24 @@ class Flow(Generic[S, O]):
         max_steps: int = limits.MAX_STEPS,
         max_bytes: int = limits.MAX_BYTES,
         max_unread: int = limits.MAX_UNREAD,
+        upgrade: Callable[[Any], Any] | None = None,
     ) -> None:
         if check_count("max_bytes", max_bytes) > limits.MAX_BYTES_CEILING:
             raise TooLarge(f"max_bytes may be at most {limits.MAX_BYTES_CEILING:,}")
-        # String annotations may name classes that only the calling function can see.
-        caller = sys._getframe(1)
-        namespace = {} if caller.f_locals is caller.f_globals else dict(caller.f_locals)
-        self.name = check_id("a flow's name", name)
-        self._parts = Parts(
-            name=self.name,
+        if upgrade is not None and not callable(upgrade):
+            raise InvalidArgument(f"upgrade= takes a function of the old state, not {upgrade!r}")
+        parts = Parts(
+            name=check_id("a flow's name", name),
             state=state,
-            namespace=namespace,
+            namespace=caller_names(),
             output=output,
             version=None if version is None else check_id("a flow's version", version),
             max_steps=check_count("max_steps", max_steps),
             max_bytes=max_bytes,
             max_unread=check_count("max_unread", max_unread),
+            upgrade=upgrade,
         )
-        self._program: Program | None = None
+        super().__init__(parts)
 
     def __repr__(self) -> str:
         return f"Flow({self.name!r})"
@@ -94,6 +132,10 @@ class Flow(Generic[S, O]):
         config: Any = ...,
         retry: Retry | None = ...,
         timeout: Duration | None = ...,
+        effect: Literal["once"] | None = ...,
+        safe_errors: Sequence[type[BaseException]] | type[BaseException] = ...,
+        undo: Callable[..., object] | None = ...,
+        undo_retry: Retry | None = ...,
     ) -> Function: ...
     @overload
     def node(
@@ -104,6 +146,10 @@ class Flow(Generic[S, O]):
         config: Any = ...,
         retry: Retry | None = ...,
         timeout: Duration | None = ...,
+        effect: Literal["once"] | None = ...,
+        safe_errors: Sequence[type[BaseException]] | type[BaseException] = ...,
+        undo: Callable[..., object] | None = ...,
+        undo_retry: Retry | None = ...,
     ) -> Callable[[Function], Function]: ...
     def node(
         self,
@@ -114,14 +160,28 @@ class Flow(Generic[S, O]):
         config: Any = None,
         retry: Retry | None = None,
         timeout: Duration | None = None,
+        effect: Literal["once"] | None = None,
+        safe_errors: Sequence[type[BaseException]] | type[BaseException] = (),
+        undo: Callable[..., object] | None = None,
+        undo_retry: Retry | None = None,
     ) -> Any:
         """Add a node, as a decorator or by a call. `timeout` bounds each attempt.
 
         One function can be several nodes, each with its own `name` and its `config`, which it
         finds in `ctx.config`. What such a call returns stands for that one node in edges.
+
+        With `effect="once"` the node is never run again on a guess: unless it returns, or raises
+        `Fail` or one of `safe_errors`, the run is suspended until it is resolved. `undo` is called
+        like a node if the run later fails or is cancelled, under `undo_retry`, or else `retry`,
+        or else `Retry()`.
         """
-        if not isinstance(retry, Retry | None):
-            raise InvalidArgument(f"retry= takes Retry(attempts=...), not {retry!r}")
+        for given in (retry, undo_retry):
+            if not isinstance(given, Retry | None):
+                raise InvalidArgument(f"expected Retry(attempts=...), not {given!r}")
+        safe = _check_effect(effect, safe_errors)
+        if undo_retry and undo is None:
+            raise InvalidArgument("undo_retry= needs undo=")
+        options = (effect == "once", safe, undo, (undo_retry or retry or Retry()) if undo else None)
         limit = None if timeout is None else seconds("a node's timeout", timeout)
 
         def add(function: Any, *, distinct: bool = False) -> Any:
@@ -131,7 +191,9 @@ class Flow(Generic[S, O]):
             if chosen in (None, "<lambda>"):
                 raise InvalidArgument(f"{function!r} has no name: give the node one with name=")
             alias = functools.wraps(function)(functools.partial(function)) if distinct else function
-            node = Node(check_id("a node's name", chosen), function, alias, config, retry, limit)
+            node = Node(
+                check_id("a node's name", chosen), function, alias, config, retry, limit, *options
+            )
             self._changing().nodes.append(node)
             return alias
 
@@ -170,30 +232,20 @@ class Flow(Generic[S, O]):
         self._changing().signals.append(signal)
         return signal
 
-    def compile(self) -> Program:
-        """Check the flow, and raise `InvalidFlow` with all of its faults. First use does this."""
-        if self._program is None:
-            self._program = compile_parts(self._parts)
-        return self._program
-
-    @property
-    def document(self) -> dict[str, Any]:
-        """The flow as JSON: all that is in its fingerprint."""
-        copy: dict[str, Any] = ANY.decode(self.compile().graph.document)
-        return copy
-
-    @property
-    def fingerprint(self) -> str:
-        """The SHA-256 of `document`."""
-        return self.compile().graph.fingerprint
-
-    def mermaid(self) -> str:
-        """The graph as a Mermaid flowchart."""
-        return draw(self.compile().graph.document)
-
     def _changing(self) -> Parts:
         self._program = None
         return self._parts
+
+
+def _check_effect(effect: object, safe_errors: Any) -> tuple[type[BaseException], ...]:
+    if effect not in (None, "once"):
+        raise InvalidArgument(f'effect= takes "once" or None, not {effect!r}')
+    safe = tuple(safe_errors) if isinstance(safe_errors, list | tuple | set) else (safe_errors,)
+    if not all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in safe):
+        raise InvalidArgument(f"safe_errors= takes exception classes, not {safe_errors!r}")
+    if safe and effect is None:
+        raise InvalidArgument('safe_errors= needs effect="once"')
+    return safe
 
 
 def _several(given: Endpoint | Sequence[Endpoint]) -> tuple[Any, ...]:
@@ -204,10 +256,10 @@ def _several(given: Endpoint | Sequence[Endpoint]) -> tuple[Any, ...]:
     return tuple(given)
 
 
-def programs(flows: Sequence[Flow[Any, Any]]) -> dict[str, Program]:
+def programs(flows: Sequence[Definition[Any, Any]]) -> dict[str, Program]:
     """The compiled flows that a driver serves, by fingerprint."""
-    if isinstance(flows, Flow) or not all(isinstance(flow, Flow) for flow in flows):
-        raise InvalidArgument(f"expected a list of flows, not {flows!r}")
+    if isinstance(flows, Definition) or not all(isinstance(flow, Definition) for flow in flows):
+        raise InvalidArgument(f"expected a list of flows and activities, not {flows!r}")
     served: dict[str, Program] = {}
     for flow in flows:
         if served.setdefault(flow.fingerprint, flow.compile()) is not flow.compile():

@@ -1,13 +1,16 @@
 """A flow as data: all that the machine needs, rebuilt from JSON alone."""
 
 import hashlib
+import reprlib
 from collections import defaultdict
 from typing import Final
 
 import attrs
 
+from stepwell.errors import InvalidValue
 from stepwell.graph.fields import Field
 from stepwell.graph.guards import Predicate, read_guard
+from stepwell.graph.refs import field_name
 from stepwell.graph.retry import Retry
 from stepwell.reducers import Reducer
 from stepwell.values.descriptors import read_records
@@ -42,13 +45,19 @@ def source_name(sources: list[str]) -> str:
     return "\n".join(sources)
 
 
+def fingerprint_of(document: Json) -> str:
+    return hashlib.sha256(canonical(document).encode()).hexdigest()
+
+
 class Graph:
     """`document` is what the fingerprint covers. `settings` may change under one fingerprint."""
 
     def __init__(self, document: Json, settings: Json) -> None:
         self.document, self.settings = document, settings
-        self.fingerprint = hashlib.sha256(canonical(document).encode()).hexdigest()
+        self.fingerprint = fingerprint_of(document)
         self.name: str = document["name"]
+        self.input: str | None = document["input"]
+        """For an activity: the field that holds its input."""
         self.output: str | None = document["output"]
         self.state = read_records(document["records"], settings["defaults"])[0]
         reducers = {name: Reducer(**stored) for name, stored in document["reducers"].items()}
@@ -62,6 +71,10 @@ class Graph:
         """Each signal's field."""
         self.unkept = {name for name, signal in document["signals"].items() if not signal["keep"]}
         self.retries = {node: Retry(**stored) for node, stored in settings["retries"].items()}
+        self.undos = {node: Retry(**stored) for node, stored in settings["undos"].items()}
+        """The nodes that have an undo function, and its retries."""
+        self.once: frozenset[str] = frozenset(settings["once"])
+        self.has_upgrade: bool = settings["has_upgrade"]
         self.max_steps: int = settings["max_steps"]
         self.max_bytes: int = settings["max_bytes"]
         self.max_unread: int = settings["max_unread"]
@@ -83,3 +96,13 @@ class Graph:
             join = Join(name, tuple(name.split("\n")))
             for source in join.sources if len(join.sources) > 1 else ():
                 self.joins.setdefault(source, []).append(join)
+
+    def field(self, field: object) -> Field:
+        """The field that a node names, by a reference or a string."""
+        name = field_name(field)
+        if name not in self.fields:
+            known = ", ".join(self.fields)
+            raise InvalidValue(
+                f"the state has no field {reprlib.repr(name)}; its fields are {known}"
+            )
+        return self.fields[name]

@@ -75,6 +75,10 @@ class Node:
     config: Any
     retry: Retry | None
     timeout: float | None
+    once: bool
+    safe_errors: tuple[type[BaseException], ...]
+    undo: Callable[..., Any] | None
+    undo_retry: Retry | None
 
 
 @attrs.frozen(eq=False)
@@ -96,6 +100,9 @@ class Parts:
     max_steps: int
     max_bytes: int
     max_unread: int
+    upgrade: Callable[[Any], Any] | None
+    input: str | None = None
+    """For an activity: the field that is its function's argument."""
     nodes: list[Node] = attrs.Factory(list)
     edges: list[Edge] = attrs.Factory(list)
     signals: list[Signal] = attrs.Factory(list)

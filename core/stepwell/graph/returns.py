@@ -1,11 +1,12 @@
 """What a node can return, besides `None` and a mapping of writes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from typing import Any, TypeAlias
 
 import attrs
 
+from stepwell.graph.flow import Definition
 from stepwell.graph.parts import Signal
 from stepwell.times import Duration
 
@@ -76,3 +77,41 @@ class Ask(Parking):
     into: object = attrs.field(kw_only=True)
     id: str | None = attrs.field(default=None, kw_only=True)
     data: Any = attrs.field(default=None, kw_only=True)
+
+
+@attrs.frozen
+class Call(Parking):
+    """Start a child run of a flow or an activity, and park until it ends.
+
+    Its result goes to the field `into`. If it fails, the outcome is `"error"`.
+    """
+
+    target: Definition[Any, Any]
+    input: Any = None
+    into: object = attrs.field(default=None, kw_only=True)
+
+
+@attrs.frozen
+class All(Parking):
+    """Start many children, at most `limit` at a time, and park until they have ended.
+
+    The list of their results goes to `into`, in order. With `errors`, a field that takes a list of
+    `ChildFailure`, the others go on when one fails. Without it no more are started, those that are
+    running finish, and the outcome is `"error"`.
+    """
+
+    calls: Iterable[Call]
+    into: object = attrs.field(default=None, kw_only=True)
+    limit: int | None = attrs.field(default=None, kw_only=True)
+    errors: object = attrs.field(default=None, kw_only=True)
+
+
+@attrs.frozen
+class Map(Parking):
+    """`All`, with one `Call` of `target` for each of `inputs`."""
+
+    target: Definition[Any, Any]
+    inputs: Iterable[Any]
+    into: object = attrs.field(default=None, kw_only=True)
+    limit: int | None = attrs.field(default=None, kw_only=True)
+    errors: object = attrs.field(default=None, kw_only=True)

@@ -8,59 +8,37 @@ from stepwell.machine import events as e
 from stepwell.machine.commands import Report
 from stepwell.machine.moment import Draft, Halt
 from stepwell.machine.reduce import write
+from stepwell.machine.results import Result
 from stepwell.machine.routing import route
-from stepwell.machine.run import Result
+from stepwell.machine.run import Visit
+from stepwell.machine.suspension import get_stuck
 from stepwell.machine.waits import open_wait
 from stepwell.values.text import same
 
 
-def take_reports(draft: Draft, reports: Sequence[Report]) -> bool:
-    """Whether the superstep committed. If it cannot, none of it applies and `Halt` is raised."""
-    fresh = _final_results(draft, reports)
-    results = {
-        node: result
-        for node, visit in draft.run.visits.items()
-        if (result := visit.result or fresh.get(node))
-    }
-    if len(results) < len(draft.run.visits):
-        _store(draft, fresh)
-        return False
-    mark = len(draft.events)
-    try:
-        _cross(draft, sorted(results.items()))
-    except Halt:
-        draft.rewind(mark)
-        _store(draft, fresh)
-        raise
-    return True
-
-
-def _store(draft: Draft, results: dict[str, Result]) -> None:
-    for node, result in results.items():
-        draft.emit(e.Returned(node, result))
-
-
-def _final_results(draft: Draft, reports: Sequence[Report]) -> dict[str, Result]:
-    """Schedule the retries that are left, and return the other results."""
-    run, graph = draft.run, draft.graph
+def take_reports(draft: Draft, reports: Sequence[Report]) -> dict[str, Result]:
+    """Record the retries, undos and doubts, and return the final results, not yet recorded."""
+    run, limit = draft.run, draft.graph.max_bytes
     final: dict[str, Result] = {}
     size = sum([visit.result.size for visit in run.visits.values() if visit.result])
     for report in sorted(reports, key=_node) if len(reports) > 1 else reports:
-        node, result = report.visit.node, report.result
-        visit = run.visits.get(node)
-        if node in final or (visit is not report.visit and visit != report.visit):
+        node, visit = report.visit.node, run.visits.get(report.visit.node)
+        if not visit or node in final or visit.result or visit.stuck:
             continue
-        retry = graph.retries.get(node)
-        if result.failure and retry and visit.attempt < retry.attempts and not report.final:
-            pause = retry.pause(visit.attempt, run.key(visit.number))
-            draft.emit(e.Retrying(node, result.failure, draft.now + pause))
-        elif size + result.size > graph.max_bytes:
-            message = f"its superstep's writes would pass the limit of {graph.max_bytes:,} bytes"
+        if visit.number != report.visit.number or visit.attempt != report.visit.attempt:
+            continue
+        if size + report.result.size > limit:
+            message = f"its superstep's writes would pass the limit of {limit:,} bytes"
             failure = Failure(TooLarge.code, message, node, TooLarge.__name__)
-            final[node] = Result(ERROR, failure=failure)
-        else:
-            final[node] = result
-            size += result.size
+            report = Report(visit, Result(ERROR, failure=failure), final=True)
+        if report.result.failure:
+            if not _is_last_word(draft, visit, report, report.result.failure):
+                continue
+        elif visit.undoes is not None:
+            draft.emit(e.Undone(node, visit.undoes))
+            continue
+        final[node] = report.result
+        size += report.result.size
     return final
 
 
@@ -68,7 +46,49 @@ def _node(report: Report) -> str:
     return report.visit.node
 
 
-def _cross(draft: Draft, results: list[tuple[str, Result]]) -> None:
+def _is_last_word(draft: Draft, visit: Visit, report: Report, failure: Failure) -> bool:
+    """Whether a failure is the visit's result. If not, this records what follows from it."""
+    run, is_undo = draft.run, visit.undoes is not None
+    retry = (draft.graph.undos if is_undo else draft.graph.retries).get(visit.node)
+    may_retry = retry and visit.attempt < retry.attempts and not report.final
+    if visit.permit and not report.harmless:
+        get_stuck(draft, visit, failure)
+    elif retry and may_retry and (is_undo or not run.closing):
+        pause = retry.pause(visit.attempt, run.key(visit.number))
+        draft.emit(e.Retrying(visit.node, failure, draft.now + pause))
+    elif is_undo:
+        get_stuck(draft, visit, failure)
+    else:
+        return True
+    return False
+
+
+def store(draft: Draft, results: dict[str, Result]) -> None:
+    for node, result in results.items():
+        draft.emit(e.Returned(node, result))
+
+
+def commit_superstep(draft: Draft, fresh: dict[str, Result]) -> bool:
+    """Whether the superstep committed. If it cannot, none of it applies and `Halt` is raised."""
+    results = {
+        node: result
+        for node, visit in draft.run.visits.items()
+        if (result := visit.result or fresh.get(node))
+    }
+    if len(results) < len(draft.run.visits):
+        store(draft, fresh)
+        return False
+    mark = len(draft.events)
+    try:
+        cross(draft, sorted(results.items()))
+    except Halt:
+        draft.rewind(mark)
+        store(draft, fresh)
+        raise
+    return True
+
+
+def cross(draft: Draft, results: list[tuple[str, Result]]) -> None:
     before = draft.run.state
     failures = [(node, result.failure) for node, result in results if result.failure]
     for node, failure in failures:
@@ -79,6 +99,8 @@ def _cross(draft: Draft, results: list[tuple[str, Result]]) -> None:
     for node, result in results:
         if result.writes:
             write(draft, node, result.writes, result.replaced)
+        if node in draft.graph.undos and not result.failure:
+            draft.emit(e.Owed(node, draft.run.visits[node].number))
         if result.wait:
             draft.emit(e.Parked(open_wait(draft, draft.run.visits[node], result.wait)))
         else:

@@ -1,29 +1,27 @@
 """All that can be asked of a run."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TypeAlias
 
 import attrs
 
-from stepwell.machine.run import Result, Sent, Visit
+from stepwell.graph.graph import Graph
+from stepwell.machine.messages import Message, Pending
+from stepwell.machine.results import Result
+from stepwell.machine.run import Visit
 from stepwell.values.shape import Json
 
 
 @attrs.define
 class Report:
-    """The result of the attempt that `visit` stood at. With `final`, a failure is not retried."""
+    """The result of the attempt that `visit` stood at."""
 
     visit: Visit
     result: Result
     final: bool = False
-
-
-@attrs.frozen
-class Message:
-    """A row of the run's inbox."""
-
-    number: int
-    signal: Sent
+    """A failure is not to be retried."""
+    harmless: bool = False
+    """A failure is known to have left the node's effect undone."""
 
 
 @attrs.define
@@ -33,16 +31,38 @@ class Start:
 
 @attrs.define
 class Advance:
-    """Take these results and messages, and whatever the time allows.
+    """From the driver that holds the run: take all this, and whatever the time allows.
 
-    A report for an attempt that the run has left behind is ignored, so after a lost race or a
-    lost reply a driver can hand in the same reports again.
+    After a lost race or a lost reply the same command may be given again: a report for an attempt
+    that the run has left behind is ignored.
     """
 
     reports: Sequence[Report] = ()
     messages: Sequence[Message] = ()
     left_behind: int | None = None
     """The earliest stamp among the messages that did not fit into `messages`."""
+    holder: int = 0
+    """Differs for each time that a driver takes the run."""
+    running: Collection[str] = ()
+    """The nodes that have yet to report."""
+    staying: bool = True
+    """Whether the holder will attempt what this moment makes due."""
+    inherited: bool = False
+    """The last holder vanished without giving the run up."""
+    abandoned: Collection[str] = ()
+    """Nodes whose reports this holder has stopped waiting for."""
+    alone: bool = False
+    """The holder runs nothing else."""
+    mismatch: str | None = None
+    """Why the holder's code cannot serve the run, if it cannot."""
+
+
+@attrs.define
+class Adopt:
+    """Move the run to the graph that this is decided with."""
+
+    state: Json
+    upgraded: bool
 
 
 @attrs.define
@@ -51,8 +71,41 @@ class Answer:
     visit: int
     """A loop may ask under one id again. The answer is for the wait that its sender saw."""
     value: Json
-    inbox: Sequence[Message] = ()
-    """Looked at, not taken: one of these may have closed the question already."""
+    inbox: Sequence[Pending] = ()
+    """One of these may have closed the question already."""
 
 
-Command: TypeAlias = Start | Advance | Answer
+@attrs.define(kw_only=True)
+class Intervention:
+    """What every command from an operator carries."""
+
+    reason: str | None = None
+    actor: str | None = None
+    expected_revision: int | None = None
+
+
+@attrs.define
+class Suspend(Intervention):
+    pass
+
+
+@attrs.define
+class Release(Intervention):
+    deployed: Sequence[Graph] = ()
+    """The versions of the run's flow that live workers hold."""
+
+
+@attrs.define
+class Resolve(Intervention):
+    """Settle the stuck visit with `result`, or with None have it attempted again."""
+
+    visit: Visit
+    result: Result | None
+
+
+@attrs.define
+class Terminate(Intervention):
+    pass
+
+
+Command: TypeAlias = Start | Advance | Adopt | Answer | Suspend | Release | Resolve | Terminate

@@ -1,12 +1,15 @@
 """The events of a run's history. Values are in their stored JSON form; times are microseconds."""
 
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 
 import attrs
 
 from stepwell.errors import Failure
 from stepwell.graph.graph import OK
-from stepwell.machine.run import OpenWait, Reply, Result, Sent
+from stepwell.machine.messages import Outcome
+from stepwell.machine.patches import Change
+from stepwell.machine.results import Result
+from stepwell.machine.run import Hindrance, Hold, OpenWait, Parent, Reply, Sent
 from stepwell.values.shape import Json
 
 
@@ -18,6 +21,7 @@ class Started:
     fingerprint: str
     at: int
     state: Json
+    parent: Parent | None = None
 
 
 @attrs.frozen
@@ -44,15 +48,6 @@ class Returned:
 
     node: str
     result: Result
-
-
-@attrs.frozen
-class Change:
-    """`set` the field, `append` items, `trim` so many off the front, or `put` (key, item)s."""
-
-    op: Literal["set", "append", "trim", "put"]
-    field: str
-    value: Json
 
 
 @attrs.frozen
@@ -150,9 +145,176 @@ class Completed:
 
 @attrs.frozen
 class Failed:
-    """The run failed, and its waits closed."""
+    """The run's waits closed, and it will end as failed."""
 
     failure: Failure
+
+
+@attrs.frozen
+class Cancelled:
+    """The run's waits closed, and it will end as cancelled."""
+
+    failure: Failure
+    reason: str | None = None
+    actor: str | None = None
+
+
+@attrs.frozen
+class Withdrawn:
+    """A node leaves a superstep that will never commit."""
+
+    node: str
+
+
+@attrs.frozen
+class Closed:
+    """A failed or cancelled run has nothing left to wait for or undo, and has ended."""
+
+
+@attrs.frozen
+class Terminated:
+    """The run ended at once, as cancelled, with no undo."""
+
+    failure: Failure
+    reason: str | None = None
+    actor: str | None = None
+
+
+@attrs.frozen
+class ChildrenStarted:
+    """The next `count` children of a wait exist."""
+
+    visit: int
+    count: int
+
+
+@attrs.frozen
+class ChildEnded:
+    """A child's outcome arrived. Its output is a list: a value for each field that takes it."""
+
+    visit: int
+    index: int
+    outcome: Outcome
+    at: int
+    size: int = 0
+
+
+@attrs.frozen
+class Detached:
+    """A wait is ending early, and its children have been cancelled."""
+
+    visit: int
+
+
+@attrs.frozen
+class Settled:
+    """All children of a detached wait have ended."""
+
+    visit: int
+
+
+@attrs.frozen
+class Permitted:
+    """One holder may make one attempt at a once-effect."""
+
+    node: str
+    holder: int
+
+
+@attrs.frozen
+class Stuck:
+    """A once-effect's outcome is unknown, or an undo failed for good."""
+
+    node: str
+    failure: Failure
+
+
+@attrs.frozen
+class Resolved:
+    """An operator gave a stuck node its result or, with none, another attempt."""
+
+    node: str
+    result: Result | None
+    reason: str | None = None
+    actor: str | None = None
+
+
+@attrs.frozen
+class Owed:
+    """A visit would have to be undone, on the present state with `changes`."""
+
+    node: str
+    visit: int
+    changes: tuple[Change, ...] = ()
+
+
+@attrs.frozen
+class Excused:
+    """A visit needs no undo, or is about to be owed on a later state."""
+
+    visit: int
+
+
+@attrs.frozen
+class Undoing:
+    """The newest owed visit, `undoes`, is to be undone by the visit `visit`."""
+
+    node: str
+    visit: int
+    undoes: int
+
+
+@attrs.frozen
+class Undone:
+    """An undo function has returned."""
+
+    node: str
+    undoes: int
+
+
+@attrs.frozen
+class Suspended:
+    """The run runs no code until this is released."""
+
+    hindrance: Hindrance
+
+
+@attrs.frozen
+class Released:
+    """These reasons for a suspension no longer apply."""
+
+    codes: tuple[Hold, ...]
+    reason: str | None = None
+    actor: str | None = None
+
+
+@attrs.frozen
+class Crashed:
+    """A worker died while nodes were due, and `heir` took over. `cut` must still finish."""
+
+    heir: int
+    cut: tuple[str, ...] = ()
+
+
+@attrs.frozen
+class Abandoned:
+    """A closing worker left nodes running. `cut` must still finish."""
+
+    cut: tuple[str, ...] = ()
+
+
+@attrs.frozen
+class Isolated:
+    """After repeated crashes, the run is being tried in a worker that runs nothing else."""
+
+
+@attrs.frozen
+class Adopted:
+    """The run moved to another version of its flow."""
+
+    fingerprint: str
+    changes: tuple[Change, ...] = ()
+    upgraded: bool = False
 
 
 Event: TypeAlias = (
@@ -173,4 +335,25 @@ Event: TypeAlias = (
     | Answered
     | Completed
     | Failed
+    | Cancelled
+    | Withdrawn
+    | Closed
+    | Terminated
+    | ChildrenStarted
+    | ChildEnded
+    | Detached
+    | Settled
+    | Permitted
+    | Stuck
+    | Resolved
+    | Owed
+    | Excused
+    | Undoing
+    | Undone
+    | Suspended
+    | Released
+    | Crashed
+    | Abandoned
+    | Isolated
+    | Adopted
 )

@@ -5,8 +5,12 @@ from typing import Any, assert_never
 
 import attrs
 
+from stepwell.machine import debts
 from stepwell.machine import events as e
-from stepwell.machine.run import Run, Visit
+from stepwell.machine.patches import patched
+from stepwell.machine.run import ISOLATE_AFTER, Ending, Progress, Run, Visit
+
+_BLOCK = 256
 
 
 def evolve(run: Run, event: e.Event) -> Run:
@@ -32,21 +36,8 @@ def copy(run: Run) -> Run:
     fresh.__dict__ = run.__dict__.copy()
     fresh.visits, fresh.waits = run.visits.copy(), run.waits.copy()
     fresh.joins, fresh.mailbox = run.joins.copy(), run.mailbox.copy()
+    fresh.detached = run.detached.copy()
     return fresh
-
-
-def changed_by(value: Any, op: str, operand: Any) -> Any:
-    """A field's value after one change. The old value is left as it was."""
-    if op == "set":
-        return operand
-    if op == "append":
-        return value + operand
-    if op == "trim":
-        return value[operand:]
-    value = value.copy()
-    for key, item in operand:
-        value[key] = item
-    return value
 
 
 def apply(run: Run, event: e.Event) -> None:
@@ -57,16 +48,19 @@ def apply(run: Run, event: e.Event) -> None:
         case e.Finished():
             _leave_superstep(run, event.node)
         case e.Patched():
-            state = run.state = run.state.copy()
-            for change in event.changes:
-                state[change.field] = changed_by(state[change.field], change.op, change.value)
+            run.state = patched(run.state, event.changes)
         case e.Started():
             run.flow, run.fingerprint = event.flow, event.fingerprint
-            run.started_at, run.state = event.at, event.state
+            run.started_at, run.state, run.parent = event.at, event.state, event.parent
         case e.Completed():
-            run.ending = "completed"
+            run.failure = None
+            _end(run, "completed")
+        case e.ChildEnded():
+            waits = run.waits if event.visit in run.waits else run.detached
+            wait = waits[event.visit]
+            waits[event.visit] = attrs.evolve(wait, progress=_with_outcome(wait.progress, event))
         case e.Returned():
-            run.visits[event.node] = attrs.evolve(run.visits[event.node], result=event.result)
+            _update(run, event.node, result=event.result)
         case e.Joined():
             if event.arrived:
                 run.joins[event.join] = event.arrived
@@ -89,10 +83,7 @@ def apply(run: Run, event: e.Event) -> None:
         case e.Answered():
             run.waits[event.visit] = attrs.evolve(run.waits[event.visit], answer=event.answer)
         case e.Retrying():
-            visit = run.visits[event.node]
-            run.visits[event.node] = attrs.evolve(
-                visit, attempt=visit.attempt + 1, retry_at=event.at
-            )
+            _next_attempt(run, event.node, event.at)
         case e.Sealed():
             others = tuple(field for field in run.sealed if field != event.field)
             run.sealed = (*others, event.field) if event.sealed else others
@@ -100,14 +91,105 @@ def apply(run: Run, event: e.Event) -> None:
             run.reached_end = True
         case e.DeadEnded():
             run.dead_end = event.node
-        case e.Failed():
-            run.ending, run.failure = "failed", event.failure
+        case e.ChildrenStarted():
+            wait = run.waits[event.visit]
+            progress = attrs.evolve(wait.progress, started=wait.progress.started + event.count)
+            run.waits[event.visit] = attrs.evolve(wait, progress=progress)
+        case e.Detached():
+            run.detached[event.visit] = run.waits[event.visit]
+        case e.Settled():
+            del run.detached[event.visit]
+        case e.Permitted():
+            _update(run, event.node, permit=event.holder)
+        case e.Stuck():
+            _update(run, event.node, stuck=event.failure)
+        case e.Resolved():
+            if event.result:
+                _update(run, event.node, stuck=None, result=event.result)
+            else:
+                _next_attempt(run, event.node, 0)
+        case e.Owed():
+            debts.push(run, event.node, event.visit, patched(run.state, event.changes))
+        case e.Excused():
+            debts.excuse(run, event.visit)
+        case e.Failed() | e.Cancelled():
+            run.closing = "failed" if isinstance(event, e.Failed) else "cancelled"
+            run.failure = event.failure
             run.waits.clear()
+        case e.Withdrawn():
+            _leave_superstep(run, event.node)
+        case e.Undoing():
+            while not run.debts[-1].owed:
+                debts.pop(run)
+            run.visits[event.node] = Visit(event.node, event.visit, run.failure, event.undoes)
+            run.last_visit = event.visit
+        case e.Undone():
+            debts.pop(run)
+            _leave_superstep(run, event.node)
+        case e.Closed():
+            _end(run, run.closing or "failed")
+        case e.Terminated():
+            run.failure = event.failure
+            _end(run, "cancelled")
+        case e.Suspended():
+            if not run.hindrances:
+                time = run.wake_time()
+                is_due = time is not None and time <= event.hindrance.at
+                run.status_before = "ready" if is_due else "waiting"
+            kept = [found for found in run.hindrances if found.code != event.hindrance.code]
+            run.hindrances = (*kept, event.hindrance)
+        case e.Released():
+            run.hindrances = tuple(h for h in run.hindrances if h.code not in event.codes)
+            if "worker_crashes" in event.codes:
+                run.crashes = min(run.crashes, ISOLATE_AFTER)
+        case e.Crashed() | e.Abandoned():
+            for node in event.cut:
+                _update(run, node, cut=True)
+            run.on_trial = False
+            if isinstance(event, e.Crashed):
+                run.crashes, run.last_heir = run.crashes + 1, event.heir
+        case e.Isolated():
+            run.on_trial = True
+        case e.Adopted():
+            run.fingerprint, run.adopted = event.fingerprint, True
+            run.state = patched(run.state, event.changes)
+            if event.upgraded:
+                run.outdated_debts = len(run.debts)
         case _:
             assert_never(event)
+
+
+def _update(run: Run, node: str, **changes: Any) -> None:
+    run.visits[node] = attrs.evolve(run.visits[node], **changes)
+
+
+def _next_attempt(run: Run, node: str, at: int) -> None:
+    attempt = run.visits[node].attempt + 1
+    _update(run, node, attempt=attempt, retry_at=at, permit=None, cut=False, stuck=None)
+    run.on_trial = False
 
 
 def _leave_superstep(run: Run, node: str) -> None:
     del run.visits[node]
     if not run.visits:
         run.steps += 1
+        run.crashes, run.on_trial = 0, False
+
+
+def _end(run: Run, ending: Ending) -> None:
+    run.ending, run.closing, run.hindrances = ending, None, ()
+    run.visits, run.waits, run.detached = {}, {}, {}
+
+
+def _with_outcome(progress: Progress, event: e.ChildEnded) -> Progress:
+    full, last = progress.blocks[:-1], progress.blocks[-1] if progress.blocks else ()
+    if len(last) == _BLOCK:
+        full, last = progress.blocks, ()
+    return Progress(
+        started=progress.started,
+        ended=progress.ended + 1,
+        failed=progress.failed + (event.outcome.failure is not None),
+        size=progress.size + event.size,
+        last_at=max(progress.last_at, event.at),
+        blocks=(*full, (*last, (event.index, event.outcome))),
+    )

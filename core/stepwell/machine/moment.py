@@ -9,6 +9,7 @@ from stepwell.errors import Failure
 from stepwell.graph.graph import Graph
 from stepwell.machine.events import Event
 from stepwell.machine.evolve import apply, copy
+from stepwell.machine.messages import Content, Message
 from stepwell.machine.run import Run
 
 
@@ -29,8 +30,12 @@ class Moment:
     run: Run
     """The fold of `events`."""
     at: int
-    taken: Sequence[int] = ()
-    """The messages that leave the inbox."""
+    children: Sequence["Moment"] = ()
+    """The first moments of the runs that it starts."""
+    messages: Sequence[tuple[str, Content]] = ()
+    """What it puts into the inboxes of other runs of the scope, by their ids."""
+    taken: Sequence[Message] = ()
+    """The messages that leave the inbox. If that has a `Stop` besides, the moment is void."""
     horizon: int | None = None
     """Void the moment if the inbox has another message stamped up to then: it beat a timeout."""
 
@@ -52,12 +57,25 @@ class Halt(Exception):
 class Draft:
     """Keeps `run` equal to the fold of `events`, so that a moment cannot disagree with itself."""
 
-    __slots__ = ("base", "events", "graph", "horizon", "now", "run")
+    __slots__ = (
+        "base",
+        "children",
+        "events",
+        "graph",
+        "horizon",
+        "messages",
+        "now",
+        "run",
+        "taken",
+    )
 
     def __init__(self, graph: Graph, run: Run, now: int) -> None:
         self.graph, self.base, self.now = graph, run, now
         self.run = copy(run)
         self.events: list[Event] = []
+        self.children: list[Moment] = []
+        self.messages: list[tuple[str, Content]] = []
+        self.taken: Sequence[Message] = ()
         self.horizon: int | None = None
 
     def emit(self, event: Event) -> None:
@@ -70,7 +88,16 @@ class Draft:
         for event in kept:
             self.emit(event)
 
-    def moment(self, taken: Sequence[int] = ()) -> Moment:
+    def moment(self) -> Moment:
         if self.events:
             self.run.revision += 1
-        return Moment(self.base.revision, self.events, self.run, self.now, taken, self.horizon)
+        return Moment(
+            self.base.revision,
+            self.events,
+            self.run,
+            self.now,
+            self.children,
+            self.messages,
+            self.taken,
+            self.horizon,
+        )

@@ -8,7 +8,7 @@ from stepwell.machine.run import Run, Visit
 
 @attrs.define
 class Task:
-    """One attempt at `visit`, on the state of `run`."""
+    """One attempt at `visit`, on the state of `run`, or for an undo on its `debt_state`."""
 
     run: Run
     visit: Visit
@@ -18,12 +18,30 @@ class Task:
         return self.run.key(self.visit.number)
 
 
-def plan(graph: Graph, run: Run, now: int) -> list[Task]:
+def plan(graph: Graph, run: Run, now: int, holder: int = 0) -> list[Task]:
     """The attempts that are due. One stays in the plan until a moment records its result."""
-    if run.ending or run.fingerprint != graph.fingerprint:
+    if run.fingerprint != graph.fingerprint:
         return []
+    held_back = run.hindrances or run.needs_isolation
     return [
         Task(run, visit)
-        for visit in run.visits.values()
-        if visit.result is None and visit.retry_at <= now
+        for visit in due(run, now)
+        # Once its permit has committed, an effect has as good as begun.
+        if visit.permit == holder or not (held_back or visit.permit or needs_permit(graph, visit))
     ]
+
+
+def unfinished(run: Run, now: int) -> list[Visit]:
+    """The visits that may be under way."""
+    return [
+        v for v in run.visits.values() if v.result is None and v.retry_at <= now and not v.stuck
+    ]
+
+
+def due(run: Run, now: int) -> list[Visit]:
+    visits = unfinished(run, now)
+    return [visit for visit in visits if visit.must_finish] if run.closing else visits
+
+
+def needs_permit(graph: Graph, visit: Visit) -> bool:
+    return visit.node in graph.once and visit.undoes is None and visit.permit is None

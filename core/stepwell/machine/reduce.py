@@ -7,9 +7,11 @@ from collections.abc import Collection, Hashable, Mapping
 from stepwell.errors import Failure
 from stepwell.graph.fields import Additions, Field
 from stepwell.graph.graph import Graph
-from stepwell.machine.events import Change, Event, Patched, Sealed
+from stepwell.machine.events import Patched, Sealed
 from stepwell.machine.moment import Draft, Halt
-from stepwell.machine.run import Result, Run
+from stepwell.machine.patches import Change
+from stepwell.machine.results import Result
+from stepwell.machine.run import Run
 from stepwell.values.containers import Entries
 from stepwell.values.scalars import DECIMAL, INT, STR
 from stepwell.values.shape import Json, Misfit
@@ -31,6 +33,8 @@ def write(draft: Draft, node: str, writes: Mapping[str, Json], replaced: Collect
             if sealed != (value is not None):
                 draft.emit(Sealed(name, not sealed))
         try:
+            if draft.run.adopted:  # The value may have been checked against an older type.
+                value = (field.shape if name in replaced else field.write).check(value)
             changes += (
                 _set(name, current, value) if name in replaced else _reduce(field, current, value)
             )
@@ -42,12 +46,16 @@ def write(draft: Draft, node: str, writes: Mapping[str, Json], replaced: Collect
         draft.emit(Patched(node, tuple(changes)))
 
 
-def preview(graph: Graph, run: Run, node: str, result: Result) -> tuple[list[Event], Json]:
-    """The events and the state that `result` would give if its node had no siblings."""
+def preview(
+    graph: Graph, run: Run, node: str, *results: Result
+) -> tuple[tuple[Change, ...], dict[str, Json]]:
+    """The changes and the state that the writes of `results` would give, with no siblings."""
     draft = Draft(graph, run, 0)
-    with contextlib.suppress(Halt):  # The barrier will meet it again.
-        write(draft, node, result.writes, result.replaced)
-    return draft.events, draft.run.state
+    with contextlib.suppress(Halt):  # Only a barrier may fail the run for it.
+        for result in results:
+            write(draft, node, result.writes, result.replaced)
+    patches = (event for event in draft.events if isinstance(event, Patched))
+    return tuple(change for patch in patches for change in patch.changes), draft.run.state
 
 
 def _set(name: str, current: Json, value: Json) -> list[Change]:

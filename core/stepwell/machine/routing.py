@@ -10,6 +10,10 @@ from stepwell.values.shape import Json
 _END = END.value
 
 
+def begin(draft: Draft) -> None:
+    route(draft, START.value, OK, draft.run.state)
+
+
 def route(
     draft: Draft, node: str, outcome: str, before: Json, error: Failure | None = None
 ) -> None:

@@ -1,6 +1,7 @@
 """A run, and what it is made of. Times are microseconds since 1970."""
 
 import hashlib
+from collections.abc import Iterator
 from typing import Literal, TypeAlias
 from uuid import UUID
 
@@ -8,49 +9,29 @@ import attrs
 
 from stepwell.errors import Failure
 from stepwell.graph.graph import OK
+from stepwell.machine.messages import Outcome
+from stepwell.machine.patches import Change
+from stepwell.machine.results import Asked, Calls, Result
 from stepwell.values.shape import Json
 from stepwell.values.text import dumps
 
-Ending: TypeAlias = Literal["completed", "failed"]
+Ending: TypeAlias = Literal["completed", "failed", "cancelled"]
+Hold: TypeAlias = Literal[
+    "operator",
+    "epoch_rotated",
+    "scope_disabled",
+    "definition_mismatch",
+    "worker_crashes",
+    "effect_unknown",
+    "undo_failed",
+]
+"""Why a run is suspended. Several can apply at once."""
 
-
-@attrs.frozen
-class Deadline:
-    micros: int
-    relative: bool = False
-    """Whether `micros` counts from when the wait opens."""
-
-
-@attrs.frozen
-class Asked:
-    id: str | None
-    field: str
-    prompt: str
-    data: Json = None
-
-
-@attrs.frozen
-class WaitRequest:
-    """What a node asked to wait for."""
-
-    signals: tuple[str, ...] = ()
-    unless: tuple[str, ...] = ()
-    question: Asked | None = None
-    sleep: Deadline | None = None
-    timeout: Deadline | None = None
-
-
-@attrs.frozen
-class Result:
-    """What one attempt came to."""
-
-    outcome: str = OK
-    writes: dict[str, Json] = attrs.Factory(dict)
-    replaced: tuple[str, ...] = ()
-    """The written fields whose reducers are bypassed."""
-    wait: WaitRequest | None = None
-    failure: Failure | None = None
-    size: int = 0
+CHILD_MARK = "~"
+"""Only a child's id starts with this, so no start can take one."""
+ISOLATE_AFTER = 2
+SUSPEND_AFTER = 4
+"""Crashes in a row under one superstep."""
 
 
 @attrs.frozen
@@ -61,15 +42,44 @@ class Visit:
     number: int
     error: Failure | None = None
     """The failure that an error edge brought here."""
+    undoes: int | None = None
+    """If this is a call of the node's undo function: the visit that it undoes."""
     attempt: int = 1
     retry_at: int = 0
+    permit: int | None = None
+    """The one holder that may make this attempt at a once-effect."""
+    cut: bool = False
+    """The attempt may have succeeded unseen, and an undo would need its result."""
+    stuck: Failure | None = None
+    """Why it cannot go on until it is resolved."""
     result: Result | None = None
+
+    @property
+    def must_finish(self) -> bool:
+        """Whether it goes on though the run is cancelled."""
+        return self.permit is not None or self.cut or self.undoes is not None
 
 
 @attrs.frozen
 class Reply:
     value: Json
     at: int
+
+
+@attrs.frozen
+class Progress:
+    """How far a wait's children have come."""
+
+    started: int = 0
+    ended: int = 0
+    failed: int = 0
+    size: int = 0
+    last_at: int = 0
+    blocks: tuple[tuple[tuple[int, Outcome], ...], ...] = ()
+    """Each ended child's index and outcome, in blocks so that one more copies little."""
+
+    def outcomes(self) -> Iterator[tuple[int, Outcome]]:
+        return (pair for block in self.blocks for pair in block)
 
 
 @attrs.frozen
@@ -80,21 +90,78 @@ class OpenWait:
     signals: tuple[str, ...] = ()
     unless: tuple[str, ...] = ()
     question: Asked | None = None
+    calls: Calls | None = None
     deadline: int | None = None
     at_deadline: str = OK
     """The outcome if the deadline comes first."""
     answer: Reply | None = None
     """An accepted answer has won, though the wait ends only between supersteps."""
+    progress: Progress = Progress()
+
+    @property
+    def unstarted(self) -> int:
+        """The children still to come. A failure that has no field to go to stops them."""
+        if self.calls is None or (self.progress.failed and self.calls.errors is None):
+            return 0
+        return len(self.calls.inputs) - self.progress.started
+
+    @property
+    def startable(self) -> int:
+        if self.calls is None or self.calls.limit is None:
+            return self.unstarted
+        return min(self.unstarted, self.calls.limit - self.progress.started + self.progress.ended)
+
+    @property
+    def children_are_done(self) -> bool:
+        return (
+            bool(self.calls) and not self.unstarted and self.progress.ended == self.progress.started
+        )
 
 
 @attrs.frozen
 class Sent:
-    """A signal, stamped by the store when it was sent."""
+    """A signal in the mailbox."""
 
     name: str
     value: Json
     at: int
     id: str
+
+
+@attrs.frozen
+class Parent:
+    """Where a child reports. `ancestors` run from the root to the parent."""
+
+    ancestors: tuple[str, ...]
+    visit: int
+    index: int
+    has_undo: bool = False
+
+    @property
+    def birth(self) -> int:
+        """Orders a parent's children."""
+        return self.visit * 2**26 + self.index
+
+
+@attrs.frozen
+class Debt:
+    """A visit that would have to be undone. `back` turns its state into the previous debt's."""
+
+    node: str
+    visit: int
+    back: tuple[Change, ...] = ()
+    owed: bool = True
+
+
+@attrs.frozen
+class Hindrance:
+    """One reason for which a run is suspended."""
+
+    code: Hold
+    reason: str
+    at: int
+    actor: str | None = None
+    node: str | None = None
 
 
 @attrs.define(slots=False)
@@ -107,16 +174,21 @@ class Run:
     flow: str = ""
     fingerprint: str = ""
     started_at: int = 0
+    parent: Parent | None = None
+    adopted: bool = False
     state: dict[str, Json] = attrs.Factory(dict)
     sealed: tuple[str, ...] = ()
     """The `first` fields that have had their write."""
     visits: dict[str, Visit] = attrs.Factory(dict)
     """The current superstep, by node."""
     last_visit: int = 0
+    """0 until the edges from START have fired, which for a child is after its first moment."""
     steps: int = 0
     """Supersteps since the last real wait."""
     waits: dict[int, OpenWait] = attrs.Factory(dict)
     """By visit, oldest first."""
+    detached: dict[int, OpenWait] = attrs.Factory(dict)
+    """Waits that ended before their children did."""
     joins: dict[str, tuple[str, ...]] = attrs.Factory(dict)
     """The sources that have reached each half-filled join."""
     mailbox: dict[int, Sent] = attrs.Factory(dict)
@@ -124,6 +196,20 @@ class Run:
     last_signal: int = 0
     reached_end: bool = False
     dead_end: str | None = None
+    debts: tuple[Debt, ...] = ()
+    debt_state: dict[str, Json] = attrs.Factory(dict)
+    """The state that the newest debt's visit left."""
+    outdated_debts: int = 0
+    """So many of the oldest debts date from before an upgrade."""
+    crashes: int = 0
+    last_heir: int | None = None
+    """The holder that took over after the last crash."""
+    on_trial: bool = False
+    hindrances: tuple[Hindrance, ...] = ()
+    status_before: Literal["ready", "waiting"] = "ready"
+    """What the run was when it was suspended."""
+    closing: Ending | None = None
+    """How the run will end, once its nodes and children have stopped and its debts are undone."""
     ending: Ending | None = None
     failure: Failure | None = None
 
@@ -132,11 +218,41 @@ class Run:
         digest = hashlib.sha256(dumps([self.scope, self.id, self.started_at, visit]).encode())
         return str(UUID(bytes=digest.digest()[:16], version=4))
 
+    def hindrance(self, code: Hold) -> Hindrance | None:
+        return next((found for found in self.hindrances if found.code == code), None)
+
+    def outcome(self, output: str | None) -> Outcome:
+        if self.failure:
+            return Outcome(failure=self.failure)
+        return Outcome(self.state if output is None else self.state[output])
+
+    @property
+    def is_asking(self) -> bool:
+        return any(wait.question and not wait.answer for wait in self.waits.values())
+
+    @property
+    def needs_isolation(self) -> bool:
+        return self.crashes >= ISOLATE_AFTER and not self.on_trial
+
+    @property
+    def can_start_children(self) -> bool:
+        return not self.hindrances and any(wait.startable for wait in self.waits.values())
+
     def wake_time(self) -> int | None:
         """When there is next something to do, unless a message comes first. 0 is at once."""
-        if self.ending:
+        if self.ending or self.hindrances:
             return None
+        if self.waits and self.can_start_children:
+            return 0
         if self.visits:
-            return min([visit.retry_at for visit in self.visits.values() if not visit.result])
-        times = [0 if wait.answer else wait.deadline for wait in self.waits.values()]
+            return min([v.retry_at for v in self.visits.values() if not v.result], default=0)
+        if not self.waits:
+            return None if self.closing and self.detached else 0
+        unread = {signal.name for signal in self.mailbox.values()}
+        times = [
+            0
+            if wait.answer or wait.children_are_done or unread & {*wait.signals, *wait.unless}
+            else wait.deadline
+            for wait in self.waits.values()
+        ]
         return min([time for time in times if time is not None], default=None)

@@ -4,18 +4,21 @@ import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import attrs
 import cattrs
 
-from stepwell.errors import DecodeError, Failure
+from stepwell.errors import DecodeError
 from stepwell.machine.events import Event
 from stepwell.machine.evolve import fold
+from stepwell.machine.messages import ChildOutcome, Content, Outcome, Signalled, Stop
+from stepwell.machine.results import Result
 from stepwell.machine.run import Run
 from stepwell.values.shape import Json
 from stepwell.values.text import dumps
 
+T = TypeVar("T")
 EVENT_FORMAT = 1
 SNAPSHOT_FORMAT = 1
 
@@ -28,6 +31,8 @@ _CLASSES: dict[str, type] = {
     re.sub("(?<=.)([A-Z])", r"_\1", cls.__name__).lower(): cls for cls in get_args(Event)
 }
 _TAGS = {cls: tag for tag, cls in _CLASSES.items()}
+_CONTENTS: dict[str, type[Any]] = {"signal": Signalled, "child": ChildOutcome, "stop": Stop}
+_KINDS = {cls: kind for kind, cls in _CONTENTS.items()}
 _DAMAGE = (cattrs.ForbiddenExtraKeysError, LookupError, TypeError, ValueError, AttributeError)
 
 
@@ -86,7 +91,7 @@ def load_snapshot(text: str) -> Run:
     """A snapshot is only a cache: if this raises, the caller folds the whole history."""
     try:
         stored = json.loads(text)
-        for table in ("waits", "mailbox"):
+        for table in ("waits", "detached", "mailbox"):
             stored[table] = {int(key): value for key, value in stored.get(table, {}).items()}
         return _CONVERTER.structure(stored, Run)
     except _DAMAGE as error:
@@ -119,18 +124,21 @@ class LoadCost:
         return text if worthwhile else None
 
 
-@attrs.frozen
-class Outcome:
-    """How a run ended: with `output`, or in `failure`."""
+def dump_content(content: Content) -> tuple[str, str]:
+    """A message's kind and text."""
+    return _KINDS[type(content)], dumps(_writer(type(content))(content))  # type: ignore[arg-type]
 
-    output: Json = None
-    failure: Failure | None = None
 
-    @classmethod
-    def of(cls, run: Run, output: str | None) -> "Outcome":
-        if run.failure:
-            return cls(failure=run.failure)
-        return cls(run.state if output is None else run.state[output])
+def load_content(kind: str, text: str) -> Content:
+    return _load(_CONTENTS[kind], text, "message")  # type: ignore[no-any-return]
+
+
+def dump_result(result: Result) -> str:
+    return dumps(_writer(Result)(result))
+
+
+def load_result(text: str) -> Result:
+    return _load(Result, text, "result")
 
 
 def dump_outcome(outcome: Outcome) -> str:
@@ -138,7 +146,11 @@ def dump_outcome(outcome: Outcome) -> str:
 
 
 def load_outcome(text: str) -> Outcome:
+    return _load(Outcome, text, "outcome")
+
+
+def _load(cls: type[T], text: str, what: str) -> T:
     try:
-        return _CONVERTER.structure(json.loads(text), Outcome)
+        return _CONVERTER.structure(json.loads(text), cls)
     except _DAMAGE as error:
-        raise DecodeError(f"a stored result is damaged ({error!r})") from None
+        raise DecodeError(f"a stored {what} is damaged ({error!r})") from None

@@ -1,31 +1,34 @@
 """Opens waits, picks the one thing that ends each, and ends them between supersteps."""
 
 from collections.abc import Iterator, Mapping
+from typing import Literal
 
 import attrs
 
 from stepwell.errors import AlreadyTerminal, Failure, QuestionClosed
-from stepwell.graph.graph import OK, TIMEOUT, Graph
+from stepwell.graph.graph import ERROR, OK, TIMEOUT, Graph
+from stepwell.machine import children
 from stepwell.machine import events as e
 from stepwell.machine.commands import Answer
 from stepwell.machine.moment import Draft, Halt
 from stepwell.machine.reduce import write
+from stepwell.machine.results import WaitRequest
 from stepwell.machine.routing import route
-from stepwell.machine.run import OpenWait, Reply, Run, Sent, Visit, WaitRequest
-
-_BY_DEADLINE = float("inf")
+from stepwell.machine.run import OpenWait, Reply, Run, Sent, Visit
+from stepwell.values.shape import Json
 
 
 @attrs.frozen
 class _Cause:
-    """What ends `wait`: the signal with that number, or else its answer, or else its deadline."""
+    """What ends `wait`, and when."""
 
     wait: OpenWait
     at: int
+    kind: Literal["answer", "children", "signal", "deadline"]
     signal: int | None = None
 
-    def arrival(self) -> tuple[int, float, int]:
-        return self.at, self.signal or (0 if self.wait.answer else _BY_DEADLINE), self.wait.visit
+    def arrival(self) -> tuple[int, bool, int, int]:
+        return self.at, self.kind == "deadline", self.signal or 0, self.wait.visit
 
 
 def open_wait(draft: Draft, visit: Visit, request: WaitRequest) -> OpenWait:
@@ -42,9 +45,8 @@ def open_wait(draft: Draft, visit: Visit, request: WaitRequest) -> OpenWait:
             message = f"node {visit.node!r} asked the question {id!r}, which is open already"
             raise Halt(Failure("duplicate_question", message, visit.node))
         question = attrs.evolve(question, id=id)
-    return OpenWait(
-        visit.node, visit.number, now, request.signals, request.unless, question, deadline, outcome
-    )
+    awaited = request.signals, request.unless, question, request.calls
+    return OpenWait(visit.node, visit.number, now, *awaited, deadline, outcome)
 
 
 def _asking(run: Run, id: str) -> OpenWait | None:
@@ -66,12 +68,17 @@ def _causes(graph: Graph, run: Run, mailbox: Mapping[int, Sent], until: int) -> 
 
     def cause(wait: OpenWait) -> _Cause | None:
         if wait.answer:
-            return _Cause(wait, wait.answer.at)
+            return _Cause(wait, wait.answer.at, "answer")
+        found = []
         for number, signal in mailbox.items() if wait.signals or wait.unless else ():
             if number not in taken and _takes(graph, wait, signal):
-                return _Cause(wait, max(signal.at, wait.opened_at), number)
-        due = wait.deadline is not None and wait.deadline <= until
-        return _Cause(wait, wait.deadline or 0) if due else None
+                found.append(_Cause(wait, max(signal.at, wait.opened_at), "signal", number))
+                break
+        if wait.children_are_done:
+            found.append(_Cause(wait, max(wait.progress.last_at, wait.opened_at), "children"))
+        if wait.deadline is not None and wait.deadline <= until:
+            found.append(_Cause(wait, wait.deadline, "deadline"))
+        return min(found, key=_Cause.arrival, default=None)
 
     causes = list(filter(None, map(cause, run.waits.values())))
     while causes:
@@ -93,29 +100,50 @@ def end_waits(draft: Draft, until: int) -> None:
     graph, fields, nodes = draft.graph, set[str](), set[str]()
     for cause in list(_causes(graph, draft.run, draft.run.mailbox, until)):
         wait, run = cause.wait, draft.run
-        outcome, field, value = wait.at_deadline, None, None
-        if wait.answer and wait.question:
-            outcome, field, value = OK, wait.question.field, wait.answer.value
-        elif cause.signal:
-            signal = run.mailbox[cause.signal]
-            field, value = graph.signals[signal.name], signal.value
-            awaited = signal.name in wait.signals and (wait.node, signal.name) not in graph.exits
-            outcome = OK if awaited else signal.name
-        exits = graph.exits.get((wait.node, outcome))
-        if field in fields or (exits and nodes & exits.targets()):
+        outcome, writes, failure = _ending(draft, cause)
+        written, exits = {field for field, _ in writes}, graph.exits.get((wait.node, outcome))
+        if fields & written or (exits and nodes & exits.targets()):
             return
-        by_deadline = not cause.signal and not wait.answer
-        if by_deadline and (wait.signals or wait.unless):
+        if cause.kind == "deadline" and (wait.signals or wait.unless or wait.calls):
             draft.horizon = max(cause.at, draft.horizon or 0)
+        if wait.calls and cause.kind != "children":
+            children.detach(draft, wait, f"the wait of its parent ended with {outcome!r}")
         before, scheduled = run.state, set(run.visits)
-        waited = not by_deadline or cause.at > wait.opened_at
-        draft.emit(e.Resumed(wait.node, wait.visit, outcome, cause.signal, waited))
-        if field:
+        waited = cause.kind in ("answer", "signal") or cause.at > wait.opened_at
+        draft.emit(
+            e.Resumed(
+                wait.node, wait.visit, outcome, cause.signal, waited or bool(wait.progress.ended)
+            )
+        )
+        for field, value in writes:
             write(draft, wait.node, {field: value}, ())
-        route(draft, wait.node, outcome, before)
+        if wait.node in graph.undos:
+            # The visit is over only now. It counts as failed if its children all did.
+            draft.emit(e.Excused(wait.visit))
+            if failure:
+                children.owe_results(draft, wait)
+            else:
+                draft.emit(e.Owed(wait.node, wait.visit))
+        route(draft, wait.node, outcome, before, failure)
         if successors := run.visits.keys() - scheduled:
             nodes |= successors
-            fields |= {field} if field else set()
+            fields |= written
+
+
+def _ending(draft: Draft, cause: _Cause) -> tuple[str, list[tuple[str, Json]], Failure | None]:
+    """The wait's outcome, its writes, and the failure behind an `"error"`."""
+    wait, graph = cause.wait, draft.graph
+    if wait.answer and wait.question:
+        return OK, [(wait.question.field, wait.answer.value)], None
+    if cause.signal:
+        signal = draft.run.mailbox[cause.signal]
+        field = graph.signals[signal.name]
+        awaited = signal.name in wait.signals and (wait.node, signal.name) not in graph.exits
+        return OK if awaited else signal.name, [(field, signal.value)] if field else [], None
+    if cause.kind == "children":
+        writes, failure = children.results(draft, wait)
+        return (ERROR, [], failure) if failure else (OK, writes, None)
+    return wait.at_deadline, [], None
 
 
 def drop_unkept(draft: Draft) -> None:
@@ -130,7 +158,7 @@ def drop_unkept(draft: Draft) -> None:
 def open_question(run: Run, id: str, visit: int | None = None) -> OpenWait:
     """The wait that `id` can still answer, as far as the run alone can tell."""
     if run.ending:
-        raise AlreadyTerminal(f"run {run.id!r} has {run.ending} and takes no answer")
+        raise AlreadyTerminal(f"run {run.id!r} has ended and takes no answer")
     wait = _asking(run, id)
     if wait is None or wait.answer or visit not in (None, wait.visit):
         raise QuestionClosed(f"question {id!r} of run {run.id!r} is no longer open")
@@ -140,7 +168,11 @@ def open_question(run: Run, id: str, visit: int | None = None) -> OpenWait:
 def take_answer(draft: Draft, answer: Answer) -> None:
     run = draft.run
     wait = open_question(run, answer.question, answer.visit)
-    unread = {run.last_signal + n: m.signal for n, m in enumerate(answer.inbox, start=1)}
+    unread = {
+        run.last_signal + number: Sent(pending.signal, None, pending.at, "")
+        for number, pending in enumerate(answer.inbox, start=1)
+        if pending.signal
+    }
     for cause in _causes(draft.graph, run, run.mailbox | unread, draft.now):
         if cause.wait is wait:
             winner = "a signal" if cause.signal else "its timeout"

@@ -6,148 +6,221 @@ import contextvars
 import inspect
 import logging
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 
-from stepwell.errors import Fail, InvalidValue, NodeTimeout, printable
+from stepwell.errors import Fail, InvalidValue, NodeTimeout, TooLarge, printable
 from stepwell.graph.compiler import Program
 from stepwell.graph.parts import Body
+from stepwell.limits import MAX_GENERATIONS
 from stepwell.machine import Task
 from stepwell.machine.commands import Report
+from stepwell.machine.events import Patched
 from stepwell.machine.reduce import preview
-from stepwell.machine.run import Result
+from stepwell.machine.results import Result
 from stepwell.runtime.context import Context
+from stepwell.runtime.deploys import revive
 from stepwell.runtime.results import failed, result_of
 from stepwell.runtime.view import View
+from stepwell.values import to_stored
+from stepwell.values.text import same
 
 log = logging.getLogger("stepwell")
 
-Submit = Callable[[Callable[[], object]], object]
-"""Runs a job on another thread."""
+Called: TypeAlias = Report | Awaitable[object]
+
+
+class Surroundings(Protocol):
+    """What an attempt needs of its driver."""
+
+    resources: object
+
+    def time(self) -> int: ...
+
+    def submit(self, job: Callable[[], object], /) -> object:
+        """Run `job` on another thread."""
+
+    def body(self, program: Program, node: str, *, undo: bool) -> Body | None: ...
+
+    def callee(self, program: Program) -> Program:
+        """See `Callees`. It may be called on any thread."""
+
+    def late(self, task: Task, report: Report) -> None:
+        """A once-effect has reported after the run stopped waiting for it."""
 
 
 class Attempt:
     """Whatever the node does, an attempt comes to a report. `error` is what it raised."""
 
-    __slots__ = ("_abandoned", "body", "clock", "error", "program", "resources", "task", "view")
+    __slots__ = (
+        *("_around", "_awaiting", "_begun", "_context", "_interrupted", "_view"),
+        *("body", "error", "node", "program", "task"),
+    )
 
-    def __init__(
-        self,
-        program: Program,
-        task: Task,
-        view: View,
-        body: Body,
-        clock: Callable[[], int],
-        resources: object,
-    ) -> None:
-        self.program, self.task, self.view, self.body = program, task, view, body
-        self.clock, self.resources = clock, resources
+    def __init__(self, around: Surroundings, program: Program, task: Task, view: View) -> None:
+        self._around, self.program, self.task, self._view = around, program, task, view
+        self.node = program.nodes.get(task.visit.node)
+        self.body = around.body(program, task.visit.node, undo=task.visit.undoes is not None)
         self.error: BaseException | None = None
-        self._abandoned = False
+        self._context: Context[Any] | None = None
+        self._awaiting: asyncio.Task[Any] | None = None
+        self._begun = self._interrupted = False
 
     @property
     def timeout(self) -> float | None:
-        return self.program.nodes[self.task.visit.node].timeout
+        return self.node.timeout if self.node else None
 
-    def call(self, caught: Any = BaseException) -> Report | Awaitable[object]:
+    def interrupt(self) -> None:
+        """Cancel an async node, tell a `def` node through `ctx`, and skip one not yet begun."""
+        if self._interrupted:
+            return
+        self._interrupted = True
+        if self._context:
+            self._context._cancelled = True
+        if self._awaiting:
+            self._awaiting.cancel()
+
+    def call(self, caught: Any = BaseException) -> Called:
         """Call the node on this thread. If that gives an awaitable, `finish` takes it."""
+        body, node = self.body, self.node
         try:
-            state = self.view.state()
-            if self.body.takes_context:
-                config = self.program.nodes[self.task.visit.node].config
-                context = Context(self.task, self.clock(), config, self.resources)
-                returned = self.body.function(state, context)
-            else:
-                returned = self.body.function(state)
-            if self.body.is_async or (returned is not None and inspect.isawaitable(returned)):
+            if body is None or node is None:
+                raise Fail("the deployed flow has no undo function for this node")
+            arguments = [self._argument()]
+            if body.takes_context:
+                around = self._around
+                self._context = Context(self.task, around.time(), node.config, around.resources)
+                arguments.append(self._context)
+            if self._interrupted:
+                return self._fail(asyncio.CancelledError())
+            self._begun = True
+            returned = body.function(*arguments)
+            if body.is_async or (returned is not None and inspect.isawaitable(returned)):
                 return returned  # type: ignore[no-any-return]
-            return self._succeed(returned)
         except caught as error:
             return self._fail(error)
+        return self._succeed(returned)
 
-    async def finish(
-        self, called: Report | Awaitable[object], caught: Any = BaseException
-    ) -> Report:
+    async def finish(self, called: Called, caught: Any = BaseException) -> Report:
         if isinstance(called, Report):
             return called
+        self._awaiting = asyncio.current_task()
         try:
-            return self._succeed(await called)
+            returned = await called
         except caught as error:
             return self._fail(error)
+        finally:
+            self._awaiting = None
+        return self._succeed(returned)
 
-    async def run(self, submit: Submit) -> Report:
-        """Call the node: on this loop if it is async, else through `submit`."""
+    async def run(self) -> Report:
+        """Call the node: on this loop if it is async, else on another thread."""
         timeout = self.timeout
         if timeout is None:
-            return await self.finish(self.call() if self.body.is_async else await self._on(submit))
+            is_async = self.body and self.body.is_async
+            return await self.finish(self.call() if is_async else await self._on_thread())
         # A task of its own, so that a node that ignores its cancellation still times out.
         begun = asyncio.Event()
-        running = asyncio.create_task(self._run_and_tell(submit, begun))
+        running = asyncio.create_task(self._run_and_tell(begun))
+        await begun.wait()
+        await asyncio.wait([running], timeout=timeout)
+        if running.done():
+            return running.result()
+        report = self._fail(NodeTimeout(f"the attempt took longer than {timeout:g} s"))
+        self.interrupt()
+        if not self._awaiting:
+            running.cancel()  # It waits for a thread, which will tell of its own result.
+        running.add_done_callback(self._overdue)
+        return report
+
+    def _overdue(self, running: asyncio.Task[Report]) -> None:
+        if not running.cancelled():
+            self.tell_late(running.result())
+
+    def tell_late(self, report: Report) -> None:
+        failure = report.result.failure
+        if self.task.visit.permit and not (failure and failure.type == "CancelledError"):
+            self._around.late(self.task, report)
+
+    async def _run_and_tell(self, begun: asyncio.Event) -> Report:
         try:
-            await begun.wait()
-            await asyncio.wait([running], timeout=timeout)
-            if running.done():
-                return running.result()
-            report = self._fail(NodeTimeout(f"the attempt took longer than {timeout:g} s"))
-            self.abandon()
-            return report
+            if self.body and self.body.is_async:
+                begun.set()
+                return await self.finish(self.call())
+            # Time spent in a busy executor's queue is not the node's.
+            return await self.finish(await self._on_thread(begun.set))
         finally:
-            running.cancel()
-
-    def abandon(self) -> None:
-        """Nobody wants the report: do not call the node if it is queued, and do not log."""
-        self._abandoned = True
-
-    async def _run_and_tell(self, submit: Submit, begun: asyncio.Event) -> Report:
-        if self.body.is_async:
             begun.set()
-            return await self.finish(self.call())
-        # Time spent in a busy executor's queue is not the node's.
-        return await self.finish(await self._on(submit, begun.set))
 
-    def _on(
-        self, submit: Submit, begun: Callable[[], None] | None = None
-    ) -> asyncio.Future[Report | Awaitable[object]]:
+    def _on_thread(self, begun: Callable[[], None] | None = None) -> asyncio.Future[Called]:
         loop, variables = asyncio.get_running_loop(), contextvars.copy_context()
-        future: asyncio.Future[Report | Awaitable[object]] = loop.create_future()
+        future: asyncio.Future[Called] = loop.create_future()
 
-        def deliver(called: Report | Awaitable[object]) -> None:
+        def deliver(called: Called) -> None:
             if not future.done():
                 future.set_result(called)
+            elif isinstance(called, Report):
+                self.tell_late(called)
 
         def job() -> None:
-            if self._abandoned:
-                return
             # The loop may have closed while the node ran.
             with contextlib.suppress(RuntimeError):
                 if begun:
                     loop.call_soon_threadsafe(begun)
                 loop.call_soon_threadsafe(deliver, variables.run(self.call))
 
-        submit(job)
+        self._around.submit(job)
         return future
 
+    def _argument(self) -> Any:
+        run, input = self.task.run, self.program.graph.input
+        if self.task.visit.undoes is not None:
+            return revive(self.program, run.debt_state, len(run.debts) <= run.outdated_debts)
+        return self._view.state() if input is None else getattr(self._view.state(), input)
+
     def _succeed(self, returned: object) -> Report:
-        result = result_of(self.program, returned)
-        if result.writes and self.program.state.runs_code:
-            self._check_state_accepts(result)
-        return Report(self.task.visit, result)
+        program, run, visit = self.program, self.task.run, self.task.visit
+        if visit.undoes is not None:
+            return Report(visit, Result())
+        try:
+            result = result_of(program.graph, program, returned, self._around.callee)
+            if result.writes and program.state.runs_code:
+                self._check_state_accepts(result)
+            is_deepest = run.parent and len(run.parent.ancestors) >= MAX_GENERATIONS
+            if is_deepest and result.wait and result.wait.calls:
+                raise TooLarge(f"children may be nested at most {MAX_GENERATIONS} deep")
+        except Exception as error:
+            return self._fail(error, returned=True)
+        return Report(visit, result)
 
     def _check_state_accepts(self, result: Result) -> None:
-        """A write that the state's validators refuse must fail its writer, not the next node."""
-        events, stored = preview(self.program.graph, self.task.run, self.task.visit.node, result)
+        """A write that the state's class refuses or alters must fail its writer."""
+        program, node = self.program, self.task.visit.node
+        changes, stored = preview(program.graph, self.task.run, node, result)
         try:
-            self.view.after(events, stored).state()
+            state = self._view.after([Patched(node, changes)], stored).state()
         except Exception as error:
-            raise InvalidValue(f"{self.program.state.name} refuses the write: {error}") from error
+            raise InvalidValue(f"{program.state.name} refuses the write: {error}") from error
+        for name in result.writes:
+            field = program.fields[name]
+            seen = to_stored(field.shape, getattr(state, name), name)
+            if field.reducer is None and not same(seen, stored[name]):
+                raise InvalidValue(
+                    f"{name}: a converter or an initialiser changes what was written"
+                )
 
-    def _fail(self, error: BaseException) -> Report:
+    def _fail(self, error: BaseException, *, returned: bool = False) -> Report:
         run, visit = self.task.run, self.task.visit
         result = failed(visit.node, error)
-        if not self._abandoned and result.failure:
+        if not self._interrupted and result.failure:
             self.error = error
             log.warning(
-                "attempt %d of run %r failed: %s\n    %s",
-                *(visit.attempt, run.id, result.failure, printable(result.failure.traceback)),
+                "%s %d of run %r failed: %s\n    %s",
+                *("attempt" if visit.undoes is None else "undo attempt", visit.attempt, run.id),
+                *(result.failure, printable(result.failure.traceback)),
                 extra={"scope": run.scope, "run": run.id, "node": visit.node},
             )
-        return Report(visit, result, final=isinstance(error, Fail))
+        # Only the node can vouch that nothing happened. A timeout or a bad return cannot.
+        safe: tuple[type, ...] = (Fail, *(self.node.safe_errors if self.node else ()))
+        harmless = not self._begun or (isinstance(error, safe) and not returned)
+        final = isinstance(error, Fail)
+        return Report(visit, result, final, harmless and not isinstance(error, NodeTimeout))

@@ -7,8 +7,7 @@ from typing import Any, ClassVar, Self
 from typing_extensions import TypeVar
 
 from stepwell.errors import InvalidArgument, StartConflict, UnknownFlow
-from stepwell.graph.compiler import Program
-from stepwell.graph.flow import Flow
+from stepwell.graph.flow import Definition
 from stepwell.graph.graph import Graph
 from stepwell.limits import check_id
 from stepwell.machine import Moment, Run, decide
@@ -16,11 +15,10 @@ from stepwell.machine.commands import Start
 from stepwell.machine.decide import repeats_start
 from stepwell.machine.events import Started
 from stepwell.machine.stored import load_events
-from stepwell.runtime.handle import AsyncHandle, BaseHandle, Handle
+from stepwell.runtime.handles import AsyncHandle, Handle
+from stepwell.runtime.handles.base import BaseHandle
+from stepwell.runtime.inputs import check_own_id, first_state
 from stepwell.runtime.store import Op, Store
-from stepwell.values import from_outside, read_given, to_stored
-from stepwell.values.shape import Json
-from stepwell.values.text import measure
 
 # The defaults apply when a flow is given by name.
 S = TypeVar("S", default=Any)
@@ -41,26 +39,26 @@ class BaseClient:
         other.scope = check_id("a scope", scope)
         return other
 
-    def _handle(self, flow: Flow[Any, Any] | str, id: str, created: bool = False) -> Any:
-        known = flow.compile() if isinstance(flow, Flow) else check_id("a flow's name", flow)
+    def _handle(self, flow: Definition[Any, Any] | str, id: str, created: bool = False) -> Any:
+        known = flow.compile() if isinstance(flow, Definition) else check_id("a flow's name", flow)
         id = check_id("a run's id", id)
         return self._handle_class(self._store, self._drive, self.scope, id, known, created=created)
 
-    def _start(self, flow: Flow[Any, Any] | str, input: object, id: str | None) -> Op[Any]:
+    def _start(self, flow: Definition[Any, Any] | str, input: object, id: str | None) -> Op[Any]:
         return (yield from self._start_many(flow, [input], None if id is None else [id]))[0]
 
     def _start_many(
-        self, flow: Flow[Any, Any] | str, inputs: Iterable[object], ids: Iterable[str] | None
+        self, flow: Definition[Any, Any] | str, inputs: Iterable[object], ids: Iterable[str] | None
     ) -> Op[list[Any]]:
         store = self._store
         if isinstance(inputs, Mapping | str) or isinstance(ids, str):
             raise InvalidArgument("start_many takes a list of inputs and a list of ids")
-        program = flow.compile() if isinstance(flow, Flow) else None
+        program = flow.compile() if isinstance(flow, Definition) else None
         graph = program.graph if program else (yield from self._latest_graph(flow))
-        states = [_first_state(graph, program, input) for input in inputs]
+        states = [first_state(graph, program, input, "input")[0] for input in inputs]
         if ids is None:
             ids = [store.new_id() for _ in states]
-        ids = [check_id("a run's id", id) for id in ids]
+        ids = [check_own_id("a run's id", id) for id in ids]
         if len(ids) != len(states):
             raise InvalidArgument(f"there are {len(states)} inputs but {len(ids)} ids")
 
@@ -95,22 +93,11 @@ class BaseClient:
         return graph
 
 
-def _first_state(graph: Graph, program: Program | None, input: object) -> Json:
-    if program is None:
-        state = from_outside(graph.state, input, "input")
-    elif type(input) is dict:
-        state = to_stored(program.state, read_given(program.state, input, "input"), "input")
-    else:
-        state = to_stored(program.state, input, "input")
-    measure("the input", state, graph.max_bytes)
-    return state
-
-
 class BlockingClient(BaseClient):
     _handle_class = Handle
 
     def start(
-        self, flow: Flow[S, O] | str, input: S | dict[str, Any], *, id: str | None = None
+        self, flow: Definition[S, O] | str, input: S | dict[str, Any], *, id: str | None = None
     ) -> Handle[S, O]:
         """Start a run, whose first state is `input`. It is stored when this returns.
 
@@ -121,7 +108,7 @@ class BlockingClient(BaseClient):
 
     def start_many(
         self,
-        flow: Flow[S, O] | str,
+        flow: Definition[S, O] | str,
         inputs: Iterable[S | dict[str, Any]],
         *,
         ids: Iterable[str] | None = None,
@@ -132,7 +119,7 @@ class BlockingClient(BaseClient):
         """
         return self._drive(self._start_many(flow, inputs, ids))  # type: ignore[no-any-return]
 
-    def run(self, flow: Flow[S, O] | str, id: str) -> Handle[S, O]:
+    def run(self, flow: Definition[S, O] | str, id: str) -> Handle[S, O]:
         """A handle on an existing run. Nothing is looked up until it is used."""
         return self._handle(flow, id)  # type: ignore[no-any-return]
 
@@ -141,14 +128,14 @@ class AwaitingClient(BaseClient):
     _handle_class = AsyncHandle
 
     async def start(
-        self, flow: Flow[S, O] | str, input: S | dict[str, Any], *, id: str | None = None
+        self, flow: Definition[S, O] | str, input: S | dict[str, Any], *, id: str | None = None
     ) -> AsyncHandle[S, O]:
         """`Client.start`, awaited."""
         return await self._drive(self._start(flow, input, id))  # type: ignore[no-any-return]
 
     async def start_many(
         self,
-        flow: Flow[S, O] | str,
+        flow: Definition[S, O] | str,
         inputs: Iterable[S | dict[str, Any]],
         *,
         ids: Iterable[str] | None = None,
@@ -156,6 +143,6 @@ class AwaitingClient(BaseClient):
         """`Client.start_many`, awaited."""
         return await self._drive(self._start_many(flow, inputs, ids))  # type: ignore[no-any-return]
 
-    def run(self, flow: Flow[S, O] | str, id: str) -> AsyncHandle[S, O]:
+    def run(self, flow: Definition[S, O] | str, id: str) -> AsyncHandle[S, O]:
         """A handle on an existing run. It looks nothing up, so it is not awaited."""
         return self._handle(flow, id)  # type: ignore[no-any-return]

@@ -15,10 +15,11 @@ R_co = TypeVar("R_co", covariant=True, default=Any)
 class Context(Generic[R_co]):
     """What a node knows about its attempt. The type argument is the type of `resources`."""
 
-    __slots__ = ("_config", "_now", "_resources", "_task")
+    __slots__ = ("_cancelled", "_config", "_now", "_resources", "_task")
 
     def __init__(self, task: Task, now: int, config: Any, resources: R_co) -> None:
         self._task, self._now, self._config, self._resources = task, now, config, resources
+        self._cancelled = False
 
     @property
     def run_id(self) -> str:
@@ -62,8 +63,19 @@ class Context(Generic[R_co]):
 
     @property
     def error(self) -> Failure | None:
-        """The failure that an error edge brought to this node."""
+        """The failure that an error edge brought to this node. In an undo, the run's."""
         return self._task.visit.error
+
+    @property
+    def undone_key(self) -> str | None:
+        """In an undo: the `key` of the visit that is being undone."""
+        undoes = self._task.visit.undoes
+        return None if undoes is None else self._task.run.key(undoes)
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the node should stop: its run is cancelled, or its attempt is given up."""
+        return self._cancelled
 
     def __repr__(self) -> str:
         return f"Context(run_id={self.run_id!r}, node={self.node!r}, attempt={self.attempt})"

@@ -1,22 +1,32 @@
 """What handles tell about a run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeAlias, TypeVar
 
 import attrs
 
-from stepwell.errors import Failure
+from stepwell.errors import Failure, printable
 from stepwell.graph.graph import Graph
 from stepwell.machine.events import Event
-from stepwell.machine.run import OpenWait, Run
-from stepwell.runtime.store import Loaded
+from stepwell.machine.run import Ending, Hold, OpenWait, Run
+from stepwell.runtime.store import LateResult, Loaded
 from stepwell.times import to_datetime
 from stepwell.values import json_schema
 from stepwell.values.containers import ANY
 
 S = TypeVar("S")
-Status: TypeAlias = Literal["ready", "running", "waiting", "completed", "failed"]
+Status: TypeAlias = Literal["ready", "running", "waiting", "suspended"] | Ending
+
+
+@attrs.frozen
+class Counts:
+    """How far the children of a wait have come."""
+
+    total: int
+    running: int
+    completed: int
+    failed: int
 
 
 @attrs.frozen
@@ -24,11 +34,12 @@ class Waiting:
     """An open wait, or the pause before a retry. `until` is its deadline, if it has one."""
 
     node: str
-    kind: Literal["sleep", "signal", "question", "retry"]
+    kind: Literal["sleep", "signal", "question", "children", "retry"]
     until: datetime | None
     signals: tuple[str, ...] = ()
     unless: tuple[str, ...] = ()
     question: str | None = None
+    children: Counts | None = None
 
 
 @attrs.frozen
@@ -36,6 +47,7 @@ class Question:
     """An open question. An answer must fit `schema`, a JSON Schema, and goes to `field`."""
 
     id: str
+    run_id: str
     node: str
     field: str
     schema: dict[str, Any]
@@ -56,17 +68,52 @@ class HistoryEntry:
 
 
 @attrs.frozen
+class Suspension:
+    """Why a run is suspended. If there are several causes, this is the latest."""
+
+    run_id: str
+    flow: str
+    code: Hold
+    reason: str
+    actor: str | None
+    node: str | None
+    at: datetime
+    earlier_status: Literal["ready", "waiting"]
+
+
+@attrs.frozen
+class Evidence:
+    """What a once-effect returned, as JSON, or raised, after its run had stopped waiting for it."""
+
+    node: str
+    attempt: int
+    at: datetime
+    result: Any
+    failure: Failure | None
+
+
+@attrs.frozen
 class Description(Generic[S]):
-    """A run at one revision. `unread` counts the signals that no wait has taken."""
+    """A run at one revision."""
 
     id: str
     flow: str
     fingerprint: str
+    parent: str | None
     status: Status
     revision: int
     waits: tuple[Waiting, ...]
     unread: int
+    """The signals that no wait has taken."""
+    closing: Ending | None
+    """How it will end, while it still waits for nodes or children, or undoes."""
     failure: Failure | None
+    suspension: Suspension | None
+    suspended_descendants: tuple[Suspension, ...]
+    """The first hundred."""
+    served: bool
+    """False if it has not ended, and no live worker has a version of its flow that fits it."""
+    evidence: tuple[Evidence, ...]
     _decode: Callable[[], S] = attrs.field(repr=False, eq=False)
 
     @property
@@ -75,33 +122,66 @@ class Description(Generic[S]):
         return self._decode()
 
 
-def describe(loaded: Loaded, decode: Callable[[], S]) -> Description[S]:
+def describe(
+    graph: Graph, loaded: Loaded, decode: Callable[[], S], served: bool, below: Sequence[Loaded]
+) -> Description[S]:
     run = loaded.run
-    waits = [_waiting(wait) for wait in run.waits.values()] + [
+    waits = [_waiting(wait) for wait in [*run.waits.values(), *run.detached.values()]] + [
         Waiting(visit.node, "retry", to_datetime(visit.retry_at))
         for visit in run.visits.values()
-        if visit.retry_at > loaded.now and not visit.result and not run.ending
+        if visit.retry_at > loaded.now and not visit.result
     ]
     return Description(
         id=run.id,
         flow=run.flow,
         fingerprint=run.fingerprint,
+        parent=run.parent.ancestors[-1] if run.parent else None,
         status=_status(loaded),
         revision=run.revision,
         waits=tuple(waits),
-        unread=len(run.mailbox) + len(loaded.inbox),
+        unread=len(run.mailbox) + sum(1 for pending in loaded.inbox if pending.signal),
+        closing=run.closing,
         failure=run.failure,
+        suspension=_suspension(run),
+        suspended_descendants=tuple(filter(None, (_suspension(found.run) for found in below))),
+        served=served,
+        evidence=tuple(_evidence(graph, late) for late in loaded.evidence),
         decode=decode,
     )
 
 
+def summary(run: Description[Any]) -> str:
+    """Why a run has not ended."""
+    parts = [f"run {run.id!r} is still {run.status}"]
+    parts += [f"{wait.node!r} waits for its {wait.kind}" for wait in run.waits[:5]]
+    for held in [run.suspension, *run.suspended_descendants[:1]]:
+        parts += [f"run {held.run_id!r} is held as {held.code}: {held.reason}"] if held else []
+    parts += [] if run.served else [f"no live worker can serve this version of {run.flow!r}"]
+    return printable("; ".join(parts))
+
+
 def _status(loaded: Loaded) -> Status:
-    if loaded.run.ending:
-        return loaded.run.ending
-    time = loaded.run.wake_time()
+    run = loaded.run
+    if run.ending or run.hindrances:
+        return run.ending or "suspended"
+    time = run.wake_time()
     if not loaded.inbox and (time is None or time > loaded.now):
         return "waiting"
     return "running" if loaded.claimed else "ready"
+
+
+def _suspension(run: Run) -> Suspension | None:
+    if not run.hindrances:
+        return None
+    last = run.hindrances[-1]
+    why = last.code, last.reason, last.actor, last.node
+    return Suspension(run.id, run.flow, *why, to_datetime(last.at), run.status_before)
+
+
+def _evidence(graph: Graph, late: LateResult) -> Evidence:
+    writes = late.result.writes
+    result = writes if graph.input is None else writes.get(graph.output or "")
+    return Evidence(late.node, late.attempt, to_datetime(late.at), result, late.result.failure)
 
 
 def _until(wait: OpenWait) -> datetime | None:
@@ -109,15 +189,21 @@ def _until(wait: OpenWait) -> datetime | None:
 
 
 def _waiting(wait: OpenWait) -> Waiting:
-    question = wait.question.id if wait.question else None
-    kind: Any = "question" if question else "signal" if wait.signals else "sleep"
-    return Waiting(wait.node, kind, _until(wait), wait.signals, wait.unless, question)
+    question, counts = wait.question.id if wait.question else None, None
+    if wait.calls:
+        started, ended, failed = wait.progress.started, wait.progress.ended, wait.progress.failed
+        counts = Counts(len(wait.calls.inputs), started - ended, ended - failed, failed)
+    kind: Any = (
+        "children" if counts else "question" if question else "signal" if wait.signals else "sleep"
+    )
+    return Waiting(wait.node, kind, _until(wait), wait.signals, wait.unless, question, counts)
 
 
-def questions(graph: Graph, run: Run) -> list[Question]:
+def questions(graph: Graph, run: Run, prefix: str) -> list[Question]:
     return [
         Question(
-            id=asked.id or "",
+            id=f"{prefix}{asked.id}",
+            run_id=run.id,
             node=wait.node,
             field=asked.field,
             schema=ANY.decode(json_schema(graph.fields[asked.field].write)),

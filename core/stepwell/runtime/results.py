@@ -1,22 +1,24 @@
 """Turns what a node returned or raised into a `Result` that can be stored."""
 
-import reprlib
 import traceback
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from typing import Any
 
 from stepwell.errors import Failure, InvalidArgument, InvalidValue, StepwellError, UnknownSignal
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import ERROR, OK, Graph
 from stepwell.graph.parts import Signal
-from stepwell.graph.refs import field_name
-from stepwell.graph.returns import Ask, Parking, Replace, Route, Sleep, Wait
+from stepwell.graph.returns import All, Ask, Call, Map, Parking, Replace, Route, Sleep, Wait
 from stepwell.limits import check_id
-from stepwell.machine.run import Asked, Deadline, Result, WaitRequest
+from stepwell.machine.results import Asked, Deadline, Result, WaitRequest
+from stepwell.runtime.calls import Callees, calls_of
+from stepwell.runtime.inputs import check_own_id
 from stepwell.times import Duration, instant, span
-from stepwell.values import to_stored
+from stepwell.values import from_outside, to_stored
 from stepwell.values.containers import ANY
 from stepwell.values.scalars import STR
+from stepwell.values.shape import Json
 from stepwell.values.text import measure
 
 _NOTHING = Result()
@@ -24,45 +26,56 @@ _LONGEST_MESSAGE = 4_000
 _LONGEST_TRACEBACK = 32_000
 
 
-def result_of(program: Program, returned: object) -> Result:
+def result_of(
+    graph: Graph, program: Program | None, returned: object, callees: Callees | None = None
+) -> Result:
     """Raises a `StepwellError` if `returned` is not something that a node may return."""
+    if graph.input is not None and graph.output is not None:
+        if program and returned is None:
+            to_stored(
+                program.output, None, "result"
+            )  # The field is optional, the result may not be.
+        output, size = stored_write(graph, program, graph.output, returned, "result")
+        return Result(writes={graph.output: output}, size=size)
     if returned is None:
         return _NOTHING
-    outcome, wait = OK, None
+    outcome, wait, size = OK, None, 0
     writes: object = returned
     if isinstance(returned, Route):
         outcome, writes = check_id("a route's label", returned.label), returned.writes
     elif isinstance(returned, Parking):
-        wait, writes = _request(program.graph, returned), returned.writes
+        (wait, size), writes = _request(graph, returned, callees), returned.writes
     if writes is None:
         writes = {}
     elif type(writes) is not dict and not isinstance(writes, Mapping):
         raise InvalidValue(
-            "a node returns None, a mapping of the fields that it writes, Route, Sleep, Wait or "
-            f"Ask, not a {type(writes).__name__}"
+            "a node returns None, a mapping of the fields that it writes, Route, Sleep, Wait, "
+            f"Ask, Call, All or Map, not a {type(writes).__name__}"
         )
-    stored, replaced, size = {}, [], 0
+    stored, replaced = {}, []
     for key, value in writes.items():
-        name = _known_field(program.graph, key)
-        field = program.fields[name]
-        if type(value) is Replace:
+        name, whole = graph.field(key).name, type(value) is Replace
+        if whole:
             replaced.append(name)
-            stored[name] = to_stored(field.shape, value.value, name)
-        else:
-            stored[name] = to_stored(field.write, value, name)
-        size += measure(f"the write to {name!r}", stored[name], program.graph.max_bytes)
-    if wait and (question := wait.question):
-        for part in (question.prompt, question.data):
-            size += measure("the question", part, program.graph.max_bytes)
+            value = value.value
+        stored[name], length = stored_write(graph, program, name, value, name, whole=whole)
+        size += length
     return Result(outcome, stored, tuple(replaced), wait, None, size)
 
 
-def _known_field(graph: Graph, field: object) -> str:
-    name = field_name(field)
-    if name not in graph.fields:
-        known = ", ".join(graph.fields)
-        raise InvalidValue(f"the state has no field {reprlib.repr(name)}; its fields are {known}")
-    return name
+def stored_write(
+    graph: Graph, program: Program | None, name: str, value: Any, place: str, *, whole: bool = False
+) -> tuple[Json, int]:
+    """`value` as a write to a field of `graph`, and its size.
+
+    It is a Python value of `program`, which may be of another version, or with no program JSON.
+    """
+    if program and (field := program.fields.get(name)):
+        value = to_stored(field.shape if whole else field.write, value, place)
+    if not program or program.graph is not graph:
+        field = graph.fields[name]
+        value = from_outside(field.shape if whole else field.write, value, place)
+    return value, measure(place, value, graph.max_bytes)
 
 
 def signal_name(graph: Graph, signal: Signal | str) -> str:
@@ -76,13 +89,14 @@ def signal_name(graph: Graph, signal: Signal | str) -> str:
     return name
 
 
-def _request(graph: Graph, parking: Parking) -> WaitRequest:
+def _request(graph: Graph, parking: Parking, callees: Callees | None) -> tuple[WaitRequest, int]:
     def names(signals: Sequence[Signal | str] | Signal | str) -> tuple[str, ...]:
         several = [signals] if isinstance(signals, Signal | str) else signals
         return tuple(signal_name(graph, signal) for signal in several)
 
     signals: tuple[str, ...] = ()
-    question = sleep = None
+    question = calls = sleep = None
+    size = 0
     if isinstance(parking, Sleep):
         sleep = _deadline("the time to sleep", parking.until)
     elif isinstance(parking, Wait):
@@ -91,13 +105,18 @@ def _request(graph: Graph, parking: Parking) -> WaitRequest:
             raise InvalidArgument("Wait needs a signal; to wait for a time, return Sleep")
     elif isinstance(parking, Ask):
         question = Asked(
-            None if parking.id is None else check_id("a question's id", parking.id),
-            _known_field(graph, parking.into),
+            None if parking.id is None else check_own_id("a question's id", parking.id),
+            graph.field(parking.into).name,
             to_stored(STR, parking.prompt, "prompt"),
             to_stored(ANY, parking.data, "data"),
         )
+        size = measure("the question", [question.prompt, question.data], graph.max_bytes)
+    elif isinstance(parking, Call | All | Map):
+        if callees is None:
+            raise InvalidValue("only a running node can start children")
+        calls, size = calls_of(graph, parking, callees)
     timeout = None if parking.timeout is None else _deadline("a wait's timeout", parking.timeout)
-    return WaitRequest(signals, names(parking.unless), question, sleep, timeout)
+    return WaitRequest(signals, names(parking.unless), question, calls, sleep, timeout), size
 
 
 def _deadline(what: str, time: Duration | datetime) -> Deadline:

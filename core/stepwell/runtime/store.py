@@ -12,9 +12,8 @@ import attrs
 
 from stepwell.graph.graph import Graph
 from stepwell.machine import Moment, Run
-from stepwell.machine.commands import Message
-from stepwell.machine.stored import Outcome
-from stepwell.values.shape import Json
+from stepwell.machine.messages import Outcome, Pending, Signalled, Stop
+from stepwell.machine.results import Result
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -30,12 +29,20 @@ class Header:
 
 
 @attrs.frozen
+class LateResult:
+    node: str
+    attempt: int
+    at: int
+    result: Result
+
+
+@attrs.frozen
 class Loaded:
     run: Run
     now: int
     claimed: bool
-    inbox: Sequence[Message]
-    """Without the signals' values."""
+    inbox: Sequence[Pending]
+    evidence: Sequence[LateResult] = ()
 
 
 @attrs.frozen
@@ -48,17 +55,19 @@ class StoredMoment:
 
 @attrs.frozen
 class Outgoing:
-    """A signal that has been checked against `graph`. Equal contents have equal digests."""
+    """A message that has been checked against `graph`. Equal contents have equal digests."""
 
     graph: Graph
-    name: str
-    value: Json
+    content: Signalled | Stop
     id: str
     digest: str
 
 
 Receipt: TypeAlias = Literal["accepted", "duplicate", "conflict", "terminal", "full", "stale"]
-"""Tested in that order from `duplicate` on. `stale`: the run is gone, or has another graph."""
+"""Tested in that order from `duplicate` on. `stale`: the run is gone, or has another graph.
+
+Only a signal finds a run `full`.
+"""
 
 
 class Store(Protocol):
@@ -77,16 +86,30 @@ class Store(Protocol):
 
     def header(self, scope: str, id: str) -> Op[Header | None]: ...
 
-    def load(self, scope: str, id: str) -> Op[Loaded | None]: ...
+    def load(self, scope: str, ids: Sequence[str]) -> Op[list[Loaded | None]]: ...
+
+    def children(self, scope: str, id: str) -> Op[list[tuple[str, str]]]:
+        """Each child's id and flow, oldest first."""
+
+    def descendants(
+        self, run: Run, which: Literal["asking", "suspended"], limit: int | None
+    ) -> Op[list[str]]:
+        """Their ids, oldest first."""
+
+    def deployed(self, flow: str) -> Op[list[Graph]]:
+        """The versions that live workers hold."""
 
     def moments(
         self, scope: str, id: str, after: int, limit: int | None
     ) -> Op[list[StoredMoment]]: ...
 
-    def send(self, scope: str, id: str, signal: Outgoing) -> Op[Receipt]: ...
+    def send(self, scope: str, id: str, message: Outgoing) -> Op[Receipt]: ...
 
-    def command(self, loaded: Loaded, decide: Callable[[Loaded], Moment]) -> Op[None]:
-        """Hold the run still, bring `loaded` up to date, and commit what `decide` makes of it."""
+    def command(self, graph: Graph, loaded: Loaded, decide: Callable[[Loaded], Moment]) -> Op[bool]:
+        """Hold the run still, bring `loaded` up to date, and commit what `decide` makes of it.
+
+        False if that has no events.
+        """
 
     def wait(
         self, scope: str, id: str, timeout: float | None

@@ -5,8 +5,8 @@ from typing import Any
 
 from stepwell.errors import StepwellError
 from stepwell.graph.compiler import Program
-from stepwell.machine.events import Change, Event, Patched
-from stepwell.machine.evolve import changed_by
+from stepwell.machine.events import Event, Patched
+from stepwell.machine.patches import Change, changed_by
 from stepwell.values import from_stored
 from stepwell.values.containers import Entries, Items, Members
 from stepwell.values.shape import Json, Shape

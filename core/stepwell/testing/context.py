@@ -25,5 +25,5 @@ def make_context(
     error: Failure | None = None,
 ) -> Context[Any]:
     """A `ctx` to pass to a node's function. Its `key` depends only on `scope` and `run_id`."""
-    task = Task(Run(scope, run_id), Visit(node, 1, error, attempt))
+    task = Task(Run(scope, run_id), Visit(node, 1, error, attempt=attempt))
     return Context(task, instant("now", now), config, resources)

@@ -1,44 +1,22 @@
-"""The in-process driver: keeps runs in memory and moves them in virtual time."""
+"""The `Store` of a `Runner`."""
 
 import functools
-import heapq
 import itertools
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, ParamSpec, TypeVar
 
-import attrs
-
-from stepwell.errors import ResultTimeout, RunFailed, UnknownFlow
-from stepwell.graph.compiler import Program
+from stepwell.errors import ResultTimeout
 from stepwell.graph.graph import Graph
-from stepwell.machine import Moment, Run, decide, plan
-from stepwell.machine.commands import Advance, Message
-from stepwell.machine.events import Event
-from stepwell.machine.run import Sent
-from stepwell.machine.stored import EVENT_FORMAT, Outcome, dump_events, load_run
-from stepwell.runtime.attempt import Attempt
+from stepwell.machine import Moment, Run
+from stepwell.machine.messages import Outcome, Pending, Signalled
+from stepwell.machine.stored import EVENT_FORMAT, dump_events
 from stepwell.runtime.store import Header, Loaded, Op, Outgoing, Receipt, StoredMoment
-from stepwell.runtime.view import View
-from stepwell.testing.nodes import Caller, stubbed
+from stepwell.testing.engine import Engine, Kept
 from stepwell.times import SECOND
 
 T = TypeVar("T")
 P = ParamSpec("P")
 _MOST_TIMERS = 100_000
-
-
-@attrs.define(eq=False)
-class Kept:
-    run: Run
-    program: Program
-    view: View
-    log: list[tuple[int, Sequence[Event]]] = attrs.Factory(list)
-    inbox: list[Message] = attrs.Factory(list)
-    receipts: dict[str, str] = attrs.Factory(dict)
-    errors: dict[str, BaseException] = attrs.Factory(dict)
-    """What each node last raised."""
-    turn: int = 0
-    """Its one valid entry in the queue."""
 
 
 def _at_once(function: Callable[P, T]) -> Callable[P, Op[T]]:
@@ -52,175 +30,125 @@ def _at_once(function: Callable[P, T]) -> Callable[P, Op[T]]:
     return op
 
 
-class Memory:
-    """A `Store`, and the worker of its runs."""
-
-    def __init__(
-        self,
-        programs: dict[str, Program],
-        stubs: Mapping[Any, Callable[..., Any]],
-        resources: object,
-        time: int,
-    ) -> None:
-        self.time = time
-        self.runs: dict[tuple[str, str], Kept] = {}
-        self._programs, self._resources = programs, resources
-        self._bodies = stubbed(programs.values(), stubs)
-        self._caller = Caller()
-        self._stepping: set[Kept] = set()
-        self._queue: list[tuple[int, int, Kept]] = []
-        self._turns, self._ids = itertools.count(1), itertools.count(1)
-
-    def step(self, until: int | None) -> Moment | None:
-        """Commit the next moment that is due by `until`, and move the time to it."""
-        while self._queue and (until is None or self._queue[0][0] <= until):
-            time, turn, kept = heapq.heappop(self._queue)
-            if turn != kept.turn or kept in self._stepping:
-                continue
-            self.time = max(self.time, time)
-            self._stepping.add(kept)
-            try:
-                return self._advance(kept)
-            finally:
-                self._stepping.remove(kept)
-                self._enqueue(kept)
-        return None
-
-    @property
-    def stepping(self) -> bool:
-        return bool(self._stepping)
-
-    def cause(self, failed: RunFailed) -> BaseException | None:
-        """The exception behind a run's failure."""
-        kept, failure = self.runs[failed.scope, failed.run_id], failed.failure
-        error = kept.errors.get(failure.node or "")
-        return error if type(error).__name__ == failure.type else None
-
-    def _advance(self, kept: Kept) -> Moment:
-        program, attempts = kept.program, []
-        for task in plan(program.graph, kept.run, self.time):
-            body = self._bodies[program.nodes[task.visit.node]]
-            attempts.append(Attempt(program, task, kept.view, body, self._clock, self._resources))
-        advance = Advance(self._caller.attempt(attempts), tuple(kept.inbox))
-        for attempt in attempts:
-            if attempt.error:
-                kept.errors[attempt.task.visit.node] = attempt.error
-        moment = decide(program.graph, kept.run, advance, self.time)
-        del kept.inbox[: len(moment.taken)]
-        self._commit(kept, moment)
-        return moment
-
-    def _clock(self) -> int:
-        return self.time
-
-    def _commit(self, kept: Kept, moment: Moment) -> None:
-        if moment.events:
-            kept.log.append((moment.at, moment.events))
-            kept.run = moment.run
-            kept.view = kept.view.after(moment.events, moment.run.state)
-
-    def _enqueue(self, kept: Kept) -> None:
-        kept.turn = next(self._turns)
-        time = 0 if kept.inbox and not kept.run.ending else kept.run.wake_time()
-        if time is not None:
-            heapq.heappush(self._queue, (max(time, self.time), kept.turn, kept))
-
-    def restart(self) -> None:
-        for kept in self.runs.values():
-            stored = [(EVENT_FORMAT, dump_events(events)) for _, events in kept.log]
-            kept.run = load_run(Run(kept.run.scope, kept.run.id), stored, len(stored))
-            kept.view = View(kept.program, kept.run.state)
+class MemoryStore:
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._runs = engine, engine.runs
+        self._ids = itertools.count(1)
 
     def new_id(self) -> str:
         return f"auto-{next(self._ids)}"
 
     @_at_once
     def now(self) -> int:
-        return self.time
+        return self._engine.clock
 
     @_at_once
     def graph(self, fingerprint: str) -> Graph:
-        return self._programs[fingerprint].graph
+        return self._engine.graphs[fingerprint]
 
     @_at_once
-    def latest_graph(self, flow: str) -> Graph | None:
-        graphs = (program.graph for program in reversed(self._programs.values()))
-        return next((graph for graph in graphs if graph.name == flow), None)
+    def deployed(self, flow: str) -> list[Graph]:
+        return [p.graph for p in self._engine.programs.values() if p.graph.name == flow]
+
+    def latest_graph(self, flow: str) -> Op[Graph | None]:
+        graphs = yield from self.deployed(flow)
+        return graphs[-1] if graphs else None
 
     @_at_once
     def register(self, graph: Graph) -> None:
-        if graph.fingerprint not in self._programs:
-            raise UnknownFlow(
-                f"flow {graph.name!r} was not given to this Runner, or has changed since"
-            )
+        self._engine.check_deployed(graph)
 
     @_at_once
     def create(self, graph: Graph, moments: Sequence[Moment]) -> list[StoredMoment | None]:
-        program, earlier = self._programs[graph.fingerprint], list[StoredMoment | None]()
+        earlier: list[StoredMoment | None] = []
         for moment in moments:
-            key = moment.run.scope, moment.run.id
-            earlier.append(_stored(self.runs[key], 0, 1)[0] if key in self.runs else None)
-            if key not in self.runs:
-                kept = self.runs[key] = Kept(moment.run, program, View(program, moment.run.state))
-                self._commit(kept, moment)
-                self._enqueue(kept)
+            kept = self._runs.get((moment.run.scope, moment.run.id))
+            earlier.append(_stored(kept, 0, 1)[0] if kept else None)
+            if kept is None:
+                self._engine.create(moment)
         return earlier
 
     @_at_once
     def header(self, scope: str, id: str) -> Header | None:
-        kept = self.runs.get((scope, id))
+        kept = self._runs.get((scope, id))
         return Header(kept.run.flow, kept.run.fingerprint) if kept else None
 
     @_at_once
-    def load(self, scope: str, id: str) -> Loaded | None:
-        kept = self.runs.get((scope, id))
-        return Loaded(kept.run, self.time, False, tuple(kept.inbox)) if kept else None
+    def load(self, scope: str, ids: Sequence[str]) -> list[Loaded | None]:
+        def loaded(kept: Kept) -> Loaded:
+            inbox = [Pending(m.at, getattr(m.content, "name", None)) for m in kept.inbox]
+            return Loaded(kept.run, self._engine.clock, False, inbox, tuple(kept.evidence))
+
+        return [loaded(kept) if (kept := self._runs.get((scope, id))) else None for id in ids]
+
+    @_at_once
+    def children(self, scope: str, id: str) -> list[tuple[str, str]]:
+        runs = sorted((child.run for child in self._runs[scope, id].children), key=_birth)
+        return [(run.id, run.flow) for run in runs]
+
+    @_at_once
+    def descendants(
+        self, run: Run, which: Literal["asking", "suspended"], limit: int | None
+    ) -> list[str]:
+        def below(kept: Kept) -> Iterator[Run]:
+            for child in kept.children:
+                yield child.run
+                yield from below(child)
+
+        runs = sorted(
+            below(self._runs[run.scope, run.id]), key=lambda run: (run.started_at, _birth(run))
+        )
+        return [r.id for r in runs if (r.is_asking if which == "asking" else r.hindrances)][:limit]
 
     @_at_once
     def moments(self, scope: str, id: str, after: int, limit: int | None) -> list[StoredMoment]:
-        return _stored(self.runs[scope, id], after, limit)
+        return _stored(self._runs[scope, id], after, limit)
 
     @_at_once
-    def send(self, scope: str, id: str, signal: Outgoing) -> Receipt:
-        kept = self.runs.get((scope, id))
-        if kept is None or kept.run.fingerprint != signal.graph.fingerprint:
+    def send(self, scope: str, id: str, message: Outgoing) -> Receipt:
+        kept = self._runs.get((scope, id))
+        if kept is None or kept.run.fingerprint != message.graph.fingerprint:
             return "stale"
-        if signal.id in kept.receipts:
-            return "duplicate" if kept.receipts[signal.id] == signal.digest else "conflict"
+        if message.id in kept.receipts:
+            return "duplicate" if kept.receipts[message.id] == message.digest else "conflict"
         if kept.run.ending:
             return "terminal"
-        if len(kept.inbox) + len(kept.run.mailbox) >= signal.graph.max_unread:
+        unread = len(kept.run.mailbox) + sum(type(m.content) is Signalled for m in kept.inbox)
+        if isinstance(message.content, Signalled) and unread >= message.graph.max_unread:
             return "full"
-        kept.receipts[signal.id] = signal.digest
-        sent = Sent(signal.name, signal.value, self.time, signal.id)
-        kept.inbox.append(Message(len(kept.receipts), sent))
-        self._enqueue(kept)
+        kept.receipts[message.id] = message.digest
+        self._engine.deliver(kept, message.content)
         return "accepted"
 
     @_at_once
-    def command(self, loaded: Loaded, decide: Callable[[Loaded], Moment]) -> None:
-        kept = self.runs[loaded.run.scope, loaded.run.id]
-        self._commit(kept, decide(loaded))
-        self._enqueue(kept)
+    def command(self, graph: Graph, loaded: Loaded, decide: Callable[[Loaded], Moment]) -> bool:
+        kept, moment = self._runs[loaded.run.scope, loaded.run.id], decide(loaded)
+        self._engine.commit(kept, moment)
+        self._engine.enqueue(kept)
+        return bool(moment.events)
 
     @_at_once
     def wait(
         self, scope: str, id: str, timeout: float | None
     ) -> tuple[Header, Outcome | None] | None:
-        kept = self.runs.get((scope, id))
+        kept, engine = self._runs.get((scope, id)), self._engine
         if kept is None:
             return None
-        until = None if timeout is None else self.time + round(timeout * SECOND)
+        until = None if timeout is None else engine.clock + round(timeout * SECOND)
         timers = 0
         while not kept.run.ending:
-            before = self.time
-            if not self.step(until):
-                self.time = max(self.time, until or self.time)
+            before = engine.clock
+            if not engine.step(until):
+                engine.clock = max(engine.clock, until or engine.clock)
                 break
-            timers += self.time > before
+            timers += engine.clock > before
             if until is None and timers > _MOST_TIMERS:
                 raise ResultTimeout(f"run {id!r} has not ended after {_MOST_TIMERS:,} timers")
         return Header(kept.run.flow, kept.run.fingerprint), None
+
+
+def _birth(run: Run) -> int:
+    return run.parent.birth if run.parent else 0
 
 
 def _stored(kept: Kept, after: int, limit: int | None) -> list[StoredMoment]:

@@ -3,12 +3,14 @@
 import asyncio
 import contextvars
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from stepwell.errors import InvalidArgument
+from stepwell.graph.activity import Activity, stand_in
 from stepwell.graph.compiler import Program
+from stepwell.graph.flow import Flow
 from stepwell.graph.parts import Body, Node, identity
 from stepwell.machine.commands import Report
 from stepwell.runtime.attempt import Attempt
@@ -18,24 +20,40 @@ from stepwell.runtime.threads import Threads
 _NODE_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
 
 
-def stubbed(
-    programs: Iterable[Program], stubs: Mapping[Any, Callable[..., Any]]
-) -> dict[Node, Body]:
-    """The body of every node. A stub is keyed by a node's function or its name."""
-    bodies = {node: p.bodies[name] for p in programs for name, node in p.nodes.items()}
-    for key, stub in stubs.items():
-        nodes = [
-            node
-            for node in bodies
-            if key == node.name or identity(key) in (identity(node.function), identity(node.alias))
-        ]
-        if not nodes:
-            raise InvalidArgument(f"the stub for {key!r} matches no node of these flows")
-        try:
-            bodies |= dict.fromkeys(nodes, Body.of(stub))
-        except InvalidArgument as error:
-            raise InvalidArgument(f"the stub for {nodes[0].name!r}: {error}") from None
-    return bodies
+class Stubs:
+    """Functions in place of nodes, undo functions, activities, and flows that nodes call."""
+
+    def __init__(
+        self, programs: dict[str, Program], stubs: Mapping[Any, Callable[..., Any]]
+    ) -> None:
+        """Adds to `programs` what the stubs for activities and flows need."""
+        self.bodies: dict[tuple[Node, bool], Body] = {}
+        self.callees: dict[str, Program] = {}
+        for key, stub in stubs.items():
+            try:
+                self._add(programs, key, stub)
+            except InvalidArgument as error:
+                raise InvalidArgument(f"the stub for {key!r}: {error}") from None
+
+    def _add(self, programs: dict[str, Program], key: Any, stub: Callable[..., Any]) -> None:
+        body = Body.of(stub)
+        if isinstance(key, Flow):
+            self.callees[key.fingerprint] = program = stand_in(key, stub).compile()
+            programs[program.graph.fingerprint] = program
+            return
+        if isinstance(key, Activity):
+            nodes = programs.setdefault(key.fingerprint, key.compile()).nodes.values()
+            self.bodies |= {(node, False): body for node in nodes}
+            return
+        found = {}
+        for node in (node for program in programs.values() for node in program.nodes.values()):
+            if key == node.name or identity(key) in (identity(node.function), identity(node.alias)):
+                found[node, False] = body
+            if node.undo and identity(key) == identity(node.undo):
+                found[node, True] = body
+        if not found:
+            raise InvalidArgument("it matches no node of these flows")
+        self.bodies |= found
 
 
 class Caller:
@@ -47,15 +65,15 @@ class Caller:
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
-        self._threads = Threads()
-        weakref.finalize(self, self._threads.close)
+        self.threads = Threads()
+        weakref.finalize(self, self.threads.close)
 
     def attempt(self, attempts: list[Attempt]) -> list[Report]:
         reports: list[Report] = []
         later: list[Awaitable[Report]] = []
         for attempt in attempts:
             if attempt.timeout is not None:
-                later.append(attempt.run(self._threads.submit))
+                later.append(attempt.run())
             elif isinstance(called := attempt.call(_NODE_ERRORS), Report):
                 reports.append(called)
             else:

@@ -5,12 +5,13 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from stepwell.errors import InvalidArgument, RunFailed
-from stepwell.graph.flow import Flow, programs
+from stepwell.graph.flow import Definition, programs
 from stepwell.machine import Moment
 from stepwell.runtime.client import DEFAULT_SCOPE, BlockingClient
 from stepwell.runtime.store import Op
 from stepwell.testing.context import DEFAULT_NOW
-from stepwell.testing.memory import Memory
+from stepwell.testing.engine import Engine
+from stepwell.testing.memory import MemoryStore
 from stepwell.times import Duration, instant, span, to_datetime
 
 T = TypeVar("T")
@@ -21,13 +22,13 @@ class Runner(BlockingClient):
 
     After every call, all runs go on until they park or end; with `auto=False` only `step`,
     `advance` and `result` move them. Time starts at `now`, and moves only in `advance` and while
-    a handle's `result` waits. `stubs` maps a node's function or name to a function to call
-    instead.
+    a handle's `result` waits. `stubs` maps a node's function or name, an undo function, an
+    activity, or a flow that nodes call, to a function to call instead.
     """
 
     def __init__(
         self,
-        flows: Sequence[Flow[Any, Any]],
+        flows: Sequence[Definition[Any, Any]],
         *,
         stubs: Mapping[Any, Callable[..., Any]] | None = None,
         resources: object = None,
@@ -35,33 +36,35 @@ class Runner(BlockingClient):
         scope: str = DEFAULT_SCOPE,
         auto: bool = True,
     ) -> None:
-        self._memory = Memory(programs(flows), stubs or {}, resources, instant("now", now))
+        self._engine = Engine(programs(flows), stubs or {}, resources, instant("now", now))
         self._auto = auto
-        super().__init__(self._memory, self._perform, scope)
+        super().__init__(MemoryStore(self._engine), self._perform, scope)
 
     @property
     def now(self) -> datetime:
         """The virtual time."""
-        return to_datetime(self._memory.time)
+        return to_datetime(self._engine.clock)
 
     def advance(self, time: Duration | datetime = 0) -> None:
         """Move the virtual time by a duration, or to a datetime, running all that falls due."""
-        memory = self._memory
+        engine = self._engine
         is_time = isinstance(time, datetime)
-        until = instant("time", time) if is_time else memory.time + span("time", time)  # type: ignore[arg-type]
-        if until < memory.time:
+        until = instant("time", time) if is_time else engine.clock + span("time", time)  # type: ignore[arg-type]
+        if until < engine.clock:
             raise InvalidArgument(f"time cannot go back from {self.now} by advance({time!r})")
-        while memory.step(until):
+        while engine.step(until):
             pass
-        memory.time = until
+        engine.clock = until
 
     def step(self) -> Moment | None:
         """Commit one moment of the run that has been due longest. None if no run is due."""
-        return self._memory.step(self._memory.time)
+        return self._engine.step(self._engine.clock)
 
-    def restart(self) -> None:
-        """Forget all but the stored histories, as a new process would."""
-        self._memory.restart()
+    def restart(self, flows: Sequence[Definition[Any, Any]] | None = None) -> None:
+        """Forget all but the stored histories, as a new process would. With `flows`, a deploy."""
+        self._engine.restart(None if flows is None else programs(flows))
+        if self._auto:
+            self.advance()
 
     def _perform(self, op: Op[T]) -> T:
         try:
@@ -70,11 +73,11 @@ class Runner(BlockingClient):
             return stop.value  # type: ignore[no-any-return]
         except RunFailed as failed:
             # With the exception itself, a test runner shows the node's source and locals.
-            if cause := self._memory.cause(failed):
+            if cause := self._engine.cause(failed):
                 failed.__cause__, failed.__notes__ = cause, []
             raise
         finally:
             # A node may call the runner; its own superstep must end first.
-            if self._auto and not self._memory.stepping:
+            if self._auto and not self._engine.stepping:
                 self.advance()
         raise AssertionError("the in-process store has no queries")

@@ -3,8 +3,10 @@
 from typing import Any
 
 from stepwell.errors import DecodeError, InvalidValue, StepwellError
-from stepwell.values.shape import Convert, Json, Misfit, Records, Shape
-from stepwell.values.text import same, too_deep
+from stepwell.values.annotations import Shapes
+from stepwell.values.scalars import SCALARS
+from stepwell.values.shape import Convert, Json, Misfit, Records, Shape, Unstorable
+from stepwell.values.text import dumps, same, too_deep
 
 
 def to_stored(shape: Shape, value: Any, place: str) -> Json:
@@ -32,6 +34,24 @@ def from_outside(shape: Shape, given: Json, place: str) -> Json:
 def read_given(shape: Shape, given: Json, place: str) -> Any:
     """The Python value of JSON from a caller, with the defaults that its classes compute."""
     return _convert(shape.decode, given, place, InvalidValue)
+
+
+def by_own_type(value: Any, place: str) -> Json:
+    """A Python value as JSON for `from_outside`, where no annotation is at hand."""
+    try:
+        if type(value) in (list, tuple, set, frozenset):
+            return [by_own_type(item, place) for item in value]
+        if type(value) is dict:
+            keys = (by_own_type(key, place) for key in value)
+            texts = (key if type(key) is str else dumps(key) for key in keys)
+            return {
+                text: by_own_type(v, place) for text, v in zip(texts, value.values(), strict=True)
+            }
+        return to_stored(SCALARS.get(type(value)) or Shapes().of(type(value)), value, place)
+    except Unstorable as error:
+        raise InvalidValue(f"{place}: {error}") from None
+    except RecursionError:
+        raise too_deep(place) from None
 
 
 def json_schema(shape: Shape) -> Json:

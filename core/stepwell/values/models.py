@@ -79,6 +79,7 @@ class Model(Record):
         self.cls = cls
         self.open = cls.model_config.get("extra") == "allow"
         self.optional = {name for name, field in cls.model_fields.items() if field.exclude}
+        self.defaulted = {name for name, f in cls.model_fields.items() if not f.is_required()}
         self.frozen = bool(cls.model_config.get("frozen")) and not (
             self.open or self.optional or cls.__private_attributes__
         )

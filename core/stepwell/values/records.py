@@ -33,6 +33,8 @@ class Record(Shape):
         self.fields: dict[str, Shape] = {}
         self.optional: set[str] = set()
         """Keys that may be absent from the stored form."""
+        self.defaulted: set[str] = set()
+        """Fields whose class has a default for them, constant or not."""
         self.open = False
         """Whether other keys are kept."""
 
@@ -97,6 +99,7 @@ class Record(Shape):
             number = records.numbers[self] = len(records.entries)
             records.entries.append(None)
             records.defaults.append(self.defaults)
+            records.defaulted.append(sorted(self.defaulted))
             records.entries[number] = entry()
         return records.numbers[self]
 
@@ -175,7 +178,7 @@ class Instance(Record):
         self.cls = cls
         # Without their types, which cattrs would try to resolve again.
         self.attributes = [field.evolve(type=None, kw_only=True) for field in _attributes(cls)]
-        self._defaulted = {a.name for a in self.attributes if a.default is not attrs.NOTHING}
+        self.defaulted = {a.name for a in self.attributes if a.default is not attrs.NOTHING}
         try:
             if derived := [field.name for field in self.attributes if not field.init]:
                 raise TypeError(f"{derived[0]!r} has init=False")
@@ -198,7 +201,7 @@ class Instance(Record):
         for field in self.attributes:
             factory = getattr(field.default, "factory", None)
             if type(field.default) is not attrs.Factory:
-                if field.name in self._defaulted:
+                if field.name in self.defaulted:
                     constants[field.name] = field.default
             elif factory is not None and factory in EMPTY_FACTORIES:
                 constants[field.name] = factory()
@@ -226,7 +229,7 @@ class Instance(Record):
         return calling(self._unstructure, value)
 
     def decode(self, stored: Json) -> Any:
-        self.check_keys(as_dict(self, stored), self._defaulted)
+        self.check_keys(as_dict(self, stored), self.defaulted)
         return calling(self._structure, stored)
 
 

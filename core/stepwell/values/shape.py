@@ -43,6 +43,7 @@ class Records:
         self.numbers: dict[Shape, int] = {}
         self.entries: list[Json] = []
         self.defaults: list[Json] = []
+        self.defaulted: list[list[str]] = []
 
 
 class Shape:

@@ -27,14 +27,18 @@ def too_deep(what: str) -> TooLarge:
     return TooLarge(f"{what} contains itself or is nested deeper than the limit of {MAX_DEPTH}")
 
 
+def over_limit(what: str, size: int, max_bytes: int) -> TooLarge:
+    return TooLarge(
+        f"{what} takes {size:,} bytes; the limit is {max_bytes:,}. "
+        "Keep large data elsewhere and store a reference, or raise the flow's max_bytes"
+    )
+
+
 def measure(what: str, stored: Json, max_bytes: int) -> int:
     """The size of `stored` in bytes, if it is within the limits."""
     text = dumps(stored)
     if len(text) > max_bytes:
-        raise TooLarge(
-            f"{what} takes {len(text):,} bytes; the limit is {max_bytes:,}. "
-            "Keep large data elsewhere and store a reference, or raise the flow's max_bytes"
-        )
+        raise over_limit(what, len(text), max_bytes)
     if len(text) > 2 * MAX_DEPTH and text.count("[") + text.count("{") > MAX_DEPTH:
         level = [stored] if type(stored) in (list, dict) else []
         for _ in range(MAX_DEPTH):

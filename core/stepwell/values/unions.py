@@ -80,6 +80,11 @@ class OneOf(Shape):
             return stored
         return {_TAG: tag, "value": stored}
 
+    def untagged(self, kinds: frozenset[type]) -> list[Shape]:
+        """The members that JSON of these kinds can be taken for without a tag."""
+        owners = {self._owners[kind] for kind in kinds if kind in self._owners}
+        return [member for tag, member in self.members.items() if tag in owners or not owners]
+
     def _unwrap(self, stored: Json) -> tuple[str, Json]:
         if type(stored) is dict and _TAG in stored:
             tag = stored[_TAG]

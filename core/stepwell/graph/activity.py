@@ -1,0 +1,137 @@
+"""An activity is a flow of one node, made from a function of one input."""
+
+import functools
+import inspect
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from typing import (
+    Annotated,
+    Any,
+    Literal,
+    Optional,
+    Protocol,
+    TypeVar,
+    get_args,
+    get_origin,
+    overload,
+)
+
+import attrs
+
+from stepwell.errors import InvalidArgument, InvalidFlow
+from stepwell.graph.compiler import Program
+from stepwell.graph.flow import Definition, Flow, caller_names
+from stepwell.graph.parts import START, Body
+from stepwell.graph.retry import Retry
+from stepwell.times import Duration
+from stepwell.values.annotations import Shapes
+from stepwell.values.shape import Unstorable
+
+I = TypeVar("I")  # noqa: E741
+O = TypeVar("O")  # noqa: E741
+INPUT, OUTPUT = "input", "output"
+
+
+class Activity(Definition[I, O]):
+    """What `@activity` makes of a function. Calling it calls the function."""
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        types: Mapping[str, Any],
+        namespace: Mapping[str, Any],
+        **options: Any,
+    ) -> None:
+        functools.update_wrapper(self, function, updated=())
+        # The state is made when it compiles: annotations may name classes that come later.
+        flow = Flow(name, object, output=OUTPUT, version=options.pop("version", None))
+        flow.edge(START, flow.node(name=name, **options)(function))
+        super().__init__(attrs.evolve(flow._parts, input=INPUT, namespace=namespace))
+        self.function, self._types = function, dict(types)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.function(*args, **kwargs)
+
+    def __repr__(self) -> str:
+        return f"<activity {self.name!r}>"
+
+    def compile(self) -> Program:
+        if self._program is None:
+            shapes = Shapes(self._parts.namespace)
+            body = {
+                "__annotations__": self._types,
+                "__module__": getattr(self.function, "__module__", None),
+            }
+            try:
+                hints = shapes.hints(type(self.name, (), body))
+                output = shapes.of(hints[OUTPUT])
+            except Unstorable as error:
+                raise InvalidFlow(self.name, [str(error)]) from None
+            body["__annotations__"] = hints | {OUTPUT: Optional[hints[OUTPUT]]}  # noqa: UP045
+            self._parts.state = attrs.frozen(type("Activity", (), body | {OUTPUT: None}))
+            self._program = attrs.evolve(super().compile(), output=output)
+        return self._program
+
+
+class _Decorator(Protocol):
+    @overload
+    def __call__(self, function: Callable[[I], Awaitable[O]], /) -> Activity[I, O]: ...
+    @overload
+    def __call__(self, function: Callable[[I, Any], Awaitable[O]], /) -> Activity[I, O]: ...
+    @overload
+    def __call__(self, function: Callable[[I], O], /) -> Activity[I, O]: ...
+    @overload
+    def __call__(self, function: Callable[[I, Any], O], /) -> Activity[I, O]: ...
+
+
+@overload
+def activity(function: Callable[[I], Awaitable[O]], /) -> Activity[I, O]: ...
+@overload
+def activity(function: Callable[[I, Any], Awaitable[O]], /) -> Activity[I, O]: ...
+@overload
+def activity(function: Callable[[I], O], /) -> Activity[I, O]: ...
+@overload
+def activity(function: Callable[[I, Any], O], /) -> Activity[I, O]: ...
+@overload
+def activity(
+    *,
+    name: str | None = ...,
+    version: str | None = ...,
+    retry: Retry | None = ...,
+    timeout: Duration | None = ...,
+    effect: Literal["once"] | None = ...,
+    safe_errors: Sequence[type[BaseException]] | type[BaseException] = ...,
+) -> _Decorator: ...
+def activity(function: Any = None, /, *, name: str | None = None, **options: Any) -> Any:
+    """Make a function of `(input)` or `(input, ctx)` a flow of one node, for `Call` and `Map`.
+
+    Its annotations are the types of its input and its result. The options are a node's.
+    """
+    namespace = caller_names()
+    if unknown := options.keys() - {"version", "retry", "timeout", "effect", "safe_errors"}:
+        raise InvalidArgument(f"an activity has no option {min(unknown)!r}")
+
+    def make(function: Callable[..., Any]) -> Activity[Any, Any]:
+        chosen = name or getattr(function, "__name__", "<lambda>")
+        try:
+            Body.of(function)
+        except InvalidArgument as error:
+            problem = str(error).replace("(state", "(input")
+            raise InvalidArgument(f"activity {chosen!r}: {problem}") from None
+        if chosen == "<lambda>":
+            raise InvalidArgument(f"{function!r} has no name: give the activity one with name=")
+        signature = inspect.signature(function)
+        given = next(iter(signature.parameters.values())).annotation, signature.return_annotation
+        types = [Any if annotation is signature.empty else annotation for annotation in given]
+        return Activity(function, chosen, {INPUT: types[0], OUTPUT: types[1]}, namespace, **options)
+
+    return make if function is None else make(function)
+
+
+def stand_in(flow: Flow[Any, Any], function: Callable[..., Any]) -> Activity[Any, Any]:
+    """An activity with the name, the input and the result of `flow`."""
+    parts, output = flow._parts, flow.compile().graph.output
+    result = parts.state if output is None else Shapes(parts.namespace).hints(parts.state)[output]
+    while get_origin(result) is Annotated:  # Without its reducer.
+        result = get_args(result)[0]
+    return Activity(function, flow.name, {INPUT: parts.state, OUTPUT: result}, parts.namespace)

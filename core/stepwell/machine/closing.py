@@ -1,0 +1,61 @@
+"""Ends a run that has failed or is cancelled: stop, wait for what cannot stop, undo, close."""
+
+from collections.abc import Collection
+
+from stepwell.errors import Failure
+from stepwell.machine import events as e
+from stepwell.machine.barrier import cross
+from stepwell.machine.children import detach, settle_detached, stop_children
+from stepwell.machine.messages import Stop
+from stepwell.machine.moment import Draft
+from stepwell.machine.reduce import preview
+
+
+def fail(draft: Draft, failure: Failure) -> None:
+    _leave_children(draft, "its parent failed")
+    draft.emit(e.Failed(failure))
+
+
+def stop(draft: Draft, order: Stop) -> None:
+    run, how = draft.run, "terminated" if order.at_once else "cancelled"
+    failure = Failure(how, f"it was {how}" + (f": {order.reason}" if order.reason else ""))
+    if order.at_once:
+        for wait in [*run.waits.values(), *run.detached.values()]:
+            stop_children(draft, wait, Stop("its parent was terminated", order.actor, at_once=True))
+        draft.emit(e.Terminated(failure, order.reason, order.actor))
+    elif not run.closing:
+        _leave_children(draft, "its parent was cancelled")
+        draft.emit(e.Cancelled(failure, order.reason, order.actor))
+
+
+def _leave_children(draft: Draft, reason: str) -> None:
+    for wait in list(draft.run.waits.values()):
+        if wait.calls:
+            detach(draft, wait, reason)
+
+
+def wind_down(draft: Draft, running: Collection[str]) -> None:
+    """Go as far towards the end as can be gone now."""
+    run, graph = draft.run, draft.graph
+    visits = sorted(run.visits.values(), key=lambda visit: visit.node)
+    if any(not visit.result and (visit.must_finish or visit.node in running) for visit in visits):
+        return
+    for visit in visits:
+        if visit.result and not visit.result.failure:
+            if graph.input is not None:
+                # An activity has done its work, and only its parent can undo that.
+                cross(draft, [(visit.node, visit.result)])
+                draft.emit(e.Completed())
+                return
+            if visit.node in graph.undos:
+                # Its superstep never committed, but its effect happened.
+                changes, _ = preview(graph, run, visit.node, visit.result)
+                draft.emit(e.Owed(visit.node, visit.number, changes))
+        draft.emit(e.Withdrawn(visit.node))
+    settle_detached(draft)
+    if run.detached:
+        return
+    if debt := next((debt for debt in reversed(run.debts) if debt.owed), None):
+        draft.emit(e.Undoing(debt.node, run.last_visit + 1, debt.visit))
+    else:
+        draft.emit(e.Closed())

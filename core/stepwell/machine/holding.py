@@ -1,0 +1,44 @@
+"""What follows from who holds a run: permits for once-effects, and the count of crashes."""
+
+from stepwell.errors import Failure
+from stepwell.machine import events as e
+from stepwell.machine.commands import Advance
+from stepwell.machine.moment import Draft
+from stepwell.machine.plan import due, needs_permit, unfinished
+from stepwell.machine.run import SUSPEND_AFTER
+from stepwell.machine.suspension import get_stuck, suspend
+
+
+def take_over(draft: Draft, advance: Advance) -> None:
+    """Account for attempts whose reports will never come."""
+    run, graph = draft.run, draft.graph
+    crashed = advance.inherited and run.last_heir != advance.holder and not run.needs_isolation
+    lost = []
+    for visit in unfinished(run, draft.now):
+        if visit.permit and (visit.permit != advance.holder or visit.node in advance.abandoned):
+            message = "its worker stopped after the permit and before the result"
+            get_stuck(draft, visit, Failure("effect_unknown", message, visit.node))
+        elif not needs_permit(graph, visit) and (crashed or visit.node in advance.abandoned):
+            lost.append(visit.node)
+    # Even if the run is cancelled these are finished, so that what they did can be undone.
+    feeds_undo = graph.input is not None and run.parent is not None and run.parent.has_undo
+    cut = tuple(node for node in lost if feeds_undo or node in graph.undos)
+    if crashed and lost:
+        draft.emit(e.Crashed(advance.holder, cut))
+        if run.crashes >= SUSPEND_AFTER:
+            reason = f"its worker died {run.crashes} times in a row, also when it ran alone"
+            suspend(draft, "worker_crashes", reason, node=lost[0])
+    elif cut or (lost and run.on_trial):
+        draft.emit(e.Abandoned(cut))
+
+
+def admit(draft: Draft, advance: Advance) -> None:
+    """Let the holder attempt the nodes that need leave to."""
+    run = draft.run
+    if run.needs_isolation:
+        if not advance.alone:
+            return
+        draft.emit(e.Isolated())
+    for visit in due(run, draft.now):
+        if needs_permit(draft.graph, visit):
+            draft.emit(e.Permitted(visit.node, advance.holder))

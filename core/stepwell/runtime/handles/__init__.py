@@ -1,0 +1,60 @@
+"""Handles on runs. Each method is written once, as an operation on a store."""
+
+from typing import Any
+
+from typing_extensions import TypeVar
+
+from stepwell.graph.flow import Definition
+from stepwell.runtime.handles import answers, commands, reads
+from stepwell.runtime.handles.base import BaseHandle, O, S
+from stepwell.runtime.store import awaiting, blocking
+
+ChildState = TypeVar("ChildState", default=Any)
+ChildOutput = TypeVar("ChildOutput", default=Any)
+
+
+class Handle(BaseHandle[S, O]):
+    """A run, from `Runner` or `Client`. It has `id`, `scope`, `flow` and `created`."""
+
+    result = blocking(reads.result)
+    describe = blocking(reads.describe)
+    history = blocking(reads.history)
+    questions = blocking(answers.questions)
+    answer = blocking(answers.answer)
+    signal = blocking(commands.signal)
+    cancel = blocking(commands.cancel)
+    terminate = blocking(commands.terminate)
+    suspend = blocking(commands.suspend)
+    release = blocking(commands.release)
+    resolve = blocking(commands.resolve)
+
+    def children(
+        self, flow: Definition[ChildState, ChildOutput] | str | None = None
+    ) -> "list[Handle[ChildState, ChildOutput]]":
+        """The run's children, oldest first; with `flow`, only those of that flow or activity.
+
+        The handles use JSON, unless `flow` is the flow itself.
+        """
+        return self._drive(reads.children(self, flow))  # type: ignore[no-any-return]
+
+
+class AsyncHandle(BaseHandle[S, O]):
+    """A run, from `AsyncClient`: the methods of `Handle`, awaited."""
+
+    result = awaiting(reads.result)
+    describe = awaiting(reads.describe)
+    history = awaiting(reads.history)
+    questions = awaiting(answers.questions)
+    answer = awaiting(answers.answer)
+    signal = awaiting(commands.signal)
+    cancel = awaiting(commands.cancel)
+    terminate = awaiting(commands.terminate)
+    suspend = awaiting(commands.suspend)
+    release = awaiting(commands.release)
+    resolve = awaiting(commands.resolve)
+
+    async def children(
+        self, flow: Definition[ChildState, ChildOutput] | str | None = None
+    ) -> "list[AsyncHandle[ChildState, ChildOutput]]":
+        """`Handle.children`, awaited."""
+        return await self._drive(reads.children(self, flow))  # type: ignore[no-any-return]

@@ -1,0 +1,103 @@
+"""A handle's operations on questions, its run's and those of the run's descendants."""
+
+from typing import Any
+
+from stepwell.errors import AlreadyTerminal, AnswerConflict, QuestionClosed, UnknownQuestion
+from stepwell.graph.graph import Graph
+from stepwell.limits import check_id
+from stepwell.machine.commands import Answer
+from stepwell.machine.events import Answered, Parked
+from stepwell.machine.run import CHILD_MARK
+from stepwell.machine.waits import open_question
+from stepwell.runtime import descriptions
+from stepwell.runtime.descriptions import Question
+from stepwell.runtime.handles.base import BaseHandle, O, S
+from stepwell.runtime.handles.reads import descendants, history
+from stepwell.runtime.results import stored_write
+from stepwell.runtime.store import Loaded, Op
+from stepwell.values import by_own_type
+from stepwell.values.text import same
+
+
+def questions(self: BaseHandle[S, O]) -> Op[list[Question]]:
+    """The open questions of the run, and then those of its descendants, oldest first."""
+    loaded, found = (yield from self._load()), []
+    for asking in [loaded, *(yield from descendants(self, loaded, "asking"))]:
+        graph = yield from self._graph(asking.run.fingerprint)
+        prefix = "" if asking is loaded else f"{asking.run.id}/"
+        found += descriptions.questions(graph, asking.run, prefix)
+    return found
+
+
+def answer(self: BaseHandle[S, O], question: Question | str, value: Any) -> Op[bool]:
+    """Answer a question. The answer is checked and committed when this returns.
+
+    Returns False if the question has this answer already, and raises `AnswerConflict` if it has
+    another. A descendant's own id for a question will do, if no other open question has it.
+    """
+    if isinstance(question, Question):
+        run_id, id, visit = question.run_id, question.id, question.visit
+        id = id.partition("/")[2] if id.startswith(CHILD_MARK) else id
+    elif isinstance(question, str) and question.startswith(CHILD_MARK):
+        (run_id, _, id), visit = question.partition("/"), None
+    else:
+        run_id, id, visit = self.id, check_id("a question's id", question), None
+    if run_id != self.id:
+        return (yield from _answer_below(self, check_id("a run's id", run_id), id, visit, value))
+    try:
+        return (yield from _answer(self, id, visit, value))
+    except UnknownQuestion:
+        below = [q for q in (yield from questions(self)) if q.id == f"{q.run_id}/{id}"]
+        if len(below) > 1:
+            raise UnknownQuestion(
+                f"{len(below)} descendants ask {id!r}; answer one of those that questions() gives"
+            ) from None
+        if not below:
+            raise
+    return (yield from answer(self, below[0], value))
+
+
+def _answer_below(
+    self: BaseHandle[S, O], run_id: str, id: str, visit: int | None, value: object
+) -> Op[bool]:
+    [loaded] = yield from self._store.load(self.scope, [run_id])
+    if not loaded or not loaded.run.parent or self.id not in loaded.run.parent.ancestors:
+        raise UnknownQuestion(f"question {id!r} is not of run {self.id!r} or its descendants")
+    # We lack the descendant's classes, but a Python value brings its own.
+    value = by_own_type(value, "answer") if self._program else value
+    return (yield from _answer(self._relative(run_id, loaded.run.flow), id, visit, value))
+
+
+def _answer(self: BaseHandle[S, O], id: str, visit: int | None, value: object) -> Op[bool]:
+    def make(graph: Graph, loaded: Loaded) -> Answer:
+        nonlocal visit
+        wait = open_question(loaded.run, id, visit)
+        assert wait.question
+        visit = wait.visit
+        stored, _ = stored_write(graph, self._program, wait.question.field, value, "answer")
+        return Answer(id, visit, stored, loaded.inbox)
+
+    try:
+        return (yield from self._command(make))
+    except (QuestionClosed, AlreadyTerminal) as error:
+        refusal = error
+
+    # A run forgets its closed questions, so only its history says why this one takes no answer.
+    events = [event for entry in (yield from history(self)) for event in entry.events]
+    fields = {
+        wait.visit: wait.question.field
+        for wait in (event.wait for event in events if isinstance(event, Parked))
+        if wait.question and wait.question.id == id and visit in (None, wait.visit)
+    }
+    if not fields and isinstance(refusal, QuestionClosed):
+        raise UnknownQuestion(f"run {self.id!r} has asked no question {id!r}")
+    answers = {event.visit: event.answer for event in events if isinstance(event, Answered)}
+    visit = max(fields, default=0)
+    if visit not in answers:
+        raise refusal
+    graph = yield from self._graph((yield from self._header()).fingerprint)
+    if fields[visit] in graph.fields and same(
+        answers[visit].value, stored_write(graph, self._program, fields[visit], value, "answer")[0]
+    ):
+        return False
+    raise AnswerConflict(f"question {id!r} has another answer already")
