@@ -17,11 +17,21 @@ create table flows (
     settings json not null,
     created_at timestamptz not null default clock_timestamp(),
     -- When a worker last opened with it. A start by name takes the latest.
-    served_at timestamptz
+    served_at timestamptz,
+    -- All scopes share this table, so none may store a false document.
+    check (fingerprint = encode(sha256(convert_to(document::text, 'UTF8')), 'hex'))
 );
 create index flows_by_name on flows (name);
 
--- Also the queue and the timer wheel. All but `claim` can be derived from `moments`.
+create table workers (
+    id bigint primary key,
+    name text not null,
+    fingerprints text[] collate "C" not null,
+    started_at timestamptz not null,
+    expires_at timestamptz not null
+);
+
+-- Also the queue and the timer wheel. It is derived from `moments`, but for the claims.
 create table runs (
     scope text collate "C" not null,
     id text collate "C" not null,
@@ -31,6 +41,17 @@ create table runs (
     wake_at timestamptz,
     created_at timestamptz not null,
     ended_at timestamptz,
+    -- While the deployed code does not fit the run: the last worker that had it examined again.
+    examined_by bigint,
+    -- For a child: its place among its siblings, and its line from the root to its parent.
+    birth bigint,
+    root text collate "C",
+    parent text collate "C",
+    ancestors text[] collate "C",
+    -- The codes of the reasons for which it is suspended, if any.
+    holds text[],
+    -- Whether it has an open question.
+    asking boolean not null default false,
     -- The signals in the run's mailbox.
     unread integer not null default 0,
     status text collate "C" not null,
@@ -48,6 +69,9 @@ create table runs (
 );
 -- Led by the fingerprint, so that runs that a worker cannot serve do not slow its claims.
 create index runs_due on runs (fingerprint, wake_at) where wake_at is not null;
+create index runs_children on runs (scope, parent, birth) where parent is not null;
+create index runs_attention on runs (scope, root) where holds is not null or asking;
+create index runs_mismatched on runs (fingerprint, examined_by) where examined_by is not null;
 
 create table moments (
     scope text collate "C" not null,
@@ -80,14 +104,15 @@ create table inbox (
     -- False until the run is known to be due. Workers sweep these, so no wake-up is lost.
     woken boolean not null,
     size integer not null,
-    id text not null,
-    name text not null,
-    value json not null,
+    -- `signal`, with its name; `child`, for a child's outcome; or `stop`.
+    kind text not null,
+    name text,
+    content json not null,
     primary key (scope, run_id, number)
 ) with (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 1000);
 create index inbox_unwoken on inbox (at) where not woken;
 
--- Every signal id that a run has accepted.
+-- Every signal id, and the cancel, that a run has accepted.
 create table receipts (
     scope text collate "C" not null,
     run_id text collate "C" not null,
@@ -95,6 +120,23 @@ create table receipts (
     token bigint not null,
     digest text not null,
     primary key (scope, run_id, id)
+);
+
+-- What once-effects reported too late to count. Nothing reads it but people.
+create table evidence (
+    scope text collate "C" not null,
+    run_id text collate "C" not null,
+    visit bigint not null,
+    attempt integer not null,
+    at timestamptz not null,
+    node text not null,
+    result json not null,
+    primary key (scope, run_id, visit, attempt)
+);
+
+create table disabled_scopes (
+    scope text collate "C" primary key,
+    at timestamptz not null default clock_timestamp()
 );
 
 -- The engine's times are microseconds since 1970.
@@ -111,5 +153,15 @@ set search_path from current as $$
 begin
     if not exists (select from store where epoch = p_epoch) then
         raise 'the epoch has changed' using errcode = 'SW001';
+    end if;
+end $$;
+
+-- Begins a client's call. Under row-level security, the rest of the transaction sees one scope.
+create function enter_scope(p_epoch uuid, p_scope text, p_writing boolean) returns void
+language plpgsql set search_path from current as $$
+begin
+    perform check_epoch(p_epoch), set_config('stepwell.scope', p_scope, true);
+    if p_writing and exists (select from disabled_scopes where scope = p_scope) then
+        raise 'the scope is disabled' using errcode = 'SW002', detail = p_scope;
     end if;
 end $$;

@@ -3,6 +3,7 @@
 -- They are PL/pgSQL so that plans are kept without prepared statements, which PgBouncer cannot
 -- carry. A kept plan may date from when the tables were empty, so each statement reaches a big
 -- table only through a lateral subquery on its key, or by ctid, with other scans switched off.
+-- Those that search by anything else are planned anew for each call.
 --
 -- A batch is a JSON array of keys and numbers. Its events come apart from it, a line for each
 -- entry, since parsing them as part of the batch would fail on NUL.
@@ -15,7 +16,7 @@ begin
     values (p_fingerprint, p_name, p_document, p_settings)
     on conflict do nothing;
     if p_serving then
-        update flows set settings = p_settings, served_at = clock_timestamp()
+        update flows set name = p_name, settings = p_settings, served_at = clock_timestamp()
         where fingerprint = p_fingerprint;
     end if;
 end $$;
@@ -27,16 +28,27 @@ begin
     select f.document::text, f.settings::text from flows f where f.fingerprint = p_fingerprint;
 end $$;
 
-create function latest_flow(p_name text) returns table (fingerprint text, served_at bigint)
+-- Latest last. With `p_live`, those that live workers hold; otherwise only the latest.
+create function list_flows(p_name text, p_live boolean)
+returns table (fingerprint text, served_at bigint)
 language plpgsql stable set search_path from current as $$
 begin
     return query
-    select f.fingerprint, micros(f.served_at) from flows f where f.name = p_name
-    order by f.served_at desc nulls last, f.created_at desc limit 1;
+    select latest.fingerprint, micros(latest.served_at) from (
+        select * from flows f
+        where f.name = p_name and (not p_live or exists (
+            select from workers w
+            where w.expires_at > clock_timestamp() and f.fingerprint = any (w.fingerprints)
+        ))
+        order by f.served_at desc nulls last, f.created_at desc
+        limit case when not p_live then 1 end
+    ) latest order by latest.served_at;
 end $$;
 
 -- Returns the first moment of each entry whose id another start has taken.
-create function start_runs(p_epoch uuid, p_format integer, p_batch json, p_events text)
+create function start_runs(
+    p_epoch uuid, p_scope text, p_format integer, p_batch json, p_events text
+)
 returns table (entry bigint, at bigint, format smallint, events text)
 language plpgsql set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set enable_nestloop = off
@@ -45,7 +57,7 @@ declare
     v_now timestamptz := clock_timestamp();
     v_made bigint;
 begin
-    perform check_epoch(p_epoch);
+    perform enter_scope(p_epoch, p_scope, true);
     -- In key order, so that two batches cannot deadlock.
     with batch as materialized (
         select distinct on (b.scope collate "C", b.id collate "C") b.*
@@ -87,11 +99,12 @@ begin
     end if;
 end $$;
 
-create function read_headers(p_batch json)
+create function read_headers(p_epoch uuid, p_batch json)
 returns table (entry bigint, flow text, fingerprint text, ended boolean, outcome text)
 language plpgsql stable set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
 begin
+    perform check_epoch(p_epoch);
     return query
     select b.n, r.flow, r.fingerprint, r.ended_at is not null, r.outcome::text
     from rows from (json_to_recordset(p_batch) as (scope text, id text))
@@ -101,8 +114,11 @@ end $$;
 
 -- For each run, in one snapshot of the database: a `run` row, a `snapshot` if that is later than
 -- the revision that the caller has, the `moment`s from there on, and the inbox's `message`s.
--- Messages have their values until those add up to `p_inbox_bytes`.
-create function load_runs(p_batch json, p_snapshot_format integer, p_inbox_bytes bigint)
+-- A worker gets the messages' contents until those add up to `p_inbox_bytes`, and those of all
+-- stops. A client gives `p_scope` instead, and gets no contents but the `evidence`.
+create function load_runs(
+    p_epoch uuid, p_scope text, p_batch json, p_snapshot_format integer, p_inbox_bytes bigint
+)
 returns table (entry bigint, kind text, number bigint, at bigint, head text, body text)
 language plpgsql stable set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
@@ -110,6 +126,7 @@ declare
     v_now timestamptz := clock_timestamp();
     v_micros bigint := micros(v_now);
 begin
+    perform enter_scope(p_epoch, p_scope, false);
     return query
     select b.n, part.*
     from rows from (json_to_recordset(p_batch) as (scope text, id text, after bigint))
@@ -131,22 +148,53 @@ begin
         from moments m
         where (m.scope, m.run_id) = (b.scope, b.id) and m.revision > coalesce(s.revision, b.after)
         union all
-        select 'message', i.number, micros(i.at), i.name || E'\n' || i.id,
-            case when sum(i.size) over (order by i.number) - i.size < p_inbox_bytes
-                then i.value::text end
+        select 'message', i.number, micros(i.at), concat(i.kind, E'\n', i.name),
+            case when p_scope is null and (
+                i.kind = 'stop' or sum(i.size) over (order by i.number) - i.size < p_inbox_bytes
+            ) then i.content::text end
         from inbox i where (i.scope, i.run_id) = (b.scope, b.id)
+        union all
+        select 'evidence', e.attempt, micros(e.at), e.node, e.result::text
+        from evidence e where p_scope is not null and (e.scope, e.run_id) = (b.scope, b.id)
     ) part;
 end $$;
 
-create function read_moments(p_scope text, p_run text, p_after bigint, p_limit bigint)
+create function read_moments(
+    p_epoch uuid, p_scope text, p_run text, p_after bigint, p_limit bigint
+)
 returns table (revision bigint, at bigint, format smallint, events text)
 language plpgsql stable set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
 begin
+    perform enter_scope(p_epoch, p_scope, false);
     return query
     select m.revision, micros(m.at), m.format, m.events::text from moments m
     where (m.scope, m.run_id) = (p_scope, p_run) and m.revision > p_after
     order by m.revision limit p_limit;
+end $$;
+
+create function read_children(p_epoch uuid, p_scope text, p_run text)
+returns table (id text, flow text) language plpgsql stable set search_path from current
+set jit = off set plan_cache_mode = force_custom_plan as $$
+begin
+    perform enter_scope(p_epoch, p_scope, false);
+    return query
+    select r.id, r.flow from runs r where (r.scope, r.parent) = (p_scope, p_run) order by r.birth;
+end $$;
+
+-- Those that are asking, or else those that are suspended.
+create function read_descendants(
+    p_epoch uuid, p_scope text, p_root text, p_run text, p_asking boolean, p_limit bigint
+) returns table (id text) language plpgsql stable set search_path from current
+set jit = off set plan_cache_mode = force_custom_plan as $$
+begin
+    perform enter_scope(p_epoch, p_scope, false);
+    return query
+    select r.id from runs r
+    where (r.scope, r.root) = (p_scope, p_root) and (r.holds is not null or r.asking)
+        and case when p_asking then r.asking else r.holds is not null end
+        and p_run = any (r.ancestors)
+    order by r.created_at, r.birth limit p_limit;
 end $$;
 
 -- Makes a run due. Returns false, without waiting, if the run is locked or claimed: under a claim
@@ -165,14 +213,14 @@ begin
     return true;
 end $$;
 
-create function send_signal(
+create function send_message(
     p_epoch uuid, p_scope text, p_run text, p_fingerprint text, p_max_unread bigint,
-    p_id text, p_token bigint, p_digest text, p_name text, p_value json,
+    p_id text, p_token bigint, p_digest text, p_kind text, p_name text, p_content json,
     out receipt text, out woken boolean
 ) language plpgsql set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
 begin
-    perform check_epoch(p_epoch);
+    perform enter_scope(p_epoch, p_scope, true);
     -- Twice at most: again if another sender takes the id meanwhile.
     loop
         select case
@@ -181,8 +229,9 @@ begin
             when earlier.digest = p_digest then 'duplicate'
             when earlier.digest <> p_digest then 'conflict'
             when r.ended_at is not null then 'terminal'
-            when r.unread + (
-                select count(*) from inbox i where (i.scope, i.run_id) = (p_scope, p_run)
+            when p_kind = 'signal' and r.unread + (
+                select count(*) from inbox i
+                where (i.scope, i.run_id) = (p_scope, p_run) and i.kind = 'signal'
             ) >= p_max_unread then 'full'
         end into receipt
         from runs r
@@ -201,18 +250,25 @@ begin
     end loop;
     receipt := 'accepted';
     woken := wake_run(p_scope, p_run);
-    insert into inbox (scope, run_id, at, woken, size, id, name, value)
+    insert into inbox (scope, run_id, at, woken, size, kind, name, content)
     values (
-        p_scope, p_run, clock_timestamp(), woken, octet_length(p_value::text), p_id, p_name, p_value
+        p_scope, p_run, clock_timestamp(), woken, octet_length(p_content::text),
+        p_kind, p_name, p_content
     );
 end $$;
 
--- For a command that needs an answer. The limits free the row if the caller freezes.
-create function lock_run(p_epoch uuid, p_scope text, p_run text) returns void
-language plpgsql set search_path from current set enable_seqscan = off as $$
+-- For a command that needs an answer. Returns whether a moment after `p_after` has `p_token`, as
+-- it does if the command has committed and its reply was lost. The limits free the row if the
+-- caller freezes.
+create function lock_run(p_epoch uuid, p_scope text, p_run text, p_after bigint, p_token bigint)
+returns boolean language plpgsql set search_path from current set enable_seqscan = off as $$
 begin
-    perform check_epoch(p_epoch);
+    perform enter_scope(p_epoch, p_scope, true);
     set local idle_in_transaction_session_timeout = '5s';
     set local lock_timeout = '2s';
     perform from runs where (scope, id) = (p_scope, p_run) for no key update;
+    return exists (
+        select from moments
+        where (scope, run_id) = (p_scope, p_run) and revision > p_after and token = p_token
+    );
 end $$;

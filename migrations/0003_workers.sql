@@ -4,6 +4,54 @@
 -- neither delay the others nor deadlock with them. Each is one autocommit statement with a short
 -- reply, so that a frozen worker holds no lock.
 
+create function register_worker(
+    p_epoch uuid, p_id bigint, p_name text, p_fingerprints json, p_lease bigint
+) returns void language plpgsql set search_path from current as $$
+begin
+    perform check_epoch(p_epoch);
+    delete from workers where expires_at < clock_timestamp() - interval '7 days';
+    insert into workers values (
+        p_id, p_name, array(select json_array_elements_text(p_fingerprints)), clock_timestamp(),
+        clock_timestamp() + p_lease * interval '1 microsecond'
+    ) on conflict do nothing;
+end $$;
+
+-- The versions of a worker's flows that no live worker holds. Only the newest worker that has a
+-- flow gets them, so that an older one cannot suspend a run that the newer could adopt.
+create function orphaned_versions(p_worker bigint) returns setof text
+language plpgsql stable set search_path from current as $$
+begin
+    return query
+    with held as materialized (
+        select w.id, w.started_at, f.name, f.fingerprint
+        from workers w join flows f on f.fingerprint = any (w.fingerprints)
+        where w.expires_at > clock_timestamp()
+    ), newest as (
+        select distinct on (name) name, id from held order by name, started_at desc
+    )
+    select f.fingerprint from flows f join newest using (name)
+    where newest.id = p_worker and f.fingerprint not in (select fingerprint from held);
+end $$;
+
+-- Makes due the runs that no code fitted, unless this worker has had them examined.
+create function wake_mismatched(p_worker bigint, p_fingerprints json) returns void
+language plpgsql set search_path from current set jit = off set enable_seqscan = off
+set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
+begin
+    update runs set examined_by = p_worker,
+        wake_at = case when claim is null then clock_timestamp() else wake_at end
+    where ctid = any (array(
+        select r.ctid
+        from json_array_elements_text(p_fingerprints) f,
+            (values (0, p_worker - 1), (p_worker + 1, 9223372036854775807)) others (low, high),
+            lateral (
+                select ctid from runs
+                where fingerprint = f and examined_by between others.low and others.high
+                order by examined_by limit 1000 for no key update skip locked
+            ) r
+    ));
+end $$;
+
 -- Wakes the runs whose senders could not.
 create function sweep_inbox() returns void
 language plpgsql set search_path from current set jit = off set enable_seqscan = off
@@ -32,10 +80,11 @@ language sql stable as $$
 $$;
 
 -- Claims due runs, longest due first. `p_own` are the caller's claims, which it must not take
--- from itself. Returns the time, the runs, and when the next run is due.
+-- from itself. With `p_worker`, it also takes runs of orphaned versions. Returns the time, the
+-- runs, when the next run is due, and after a sweep the claimed runs that are being stopped.
 create function claim_runs(
     p_epoch uuid, p_fingerprints json, p_token bigint, p_lease bigint, p_limit integer,
-    p_own bigint[], p_sweep boolean
+    p_own bigint[], p_sweep boolean, p_worker bigint
 ) returns json language plpgsql set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
 declare
@@ -43,38 +92,50 @@ declare
     v_next timestamptz;
     v_head record;
     v_rows tid[] := '{}';
+    v_inherited boolean[] := '{}';
     v_runs json;
+    v_stopped json;
 begin
     perform check_epoch(p_epoch);
     if p_sweep then
         perform sweep_inbox();
+        select json_agg(json_build_array(scope, run_id)) into v_stopped from (
+            select scope, run_id from inbox where not woken and kind = 'stop' order by at limit 500
+        ) stops;
+    end if;
+    if p_worker is not null then
+        select json_agg(f) into p_fingerprints from (
+            select json_array_elements_text(p_fingerprints)
+            union all select orphaned_versions(p_worker)
+        ) versions (f);
+        perform wake_mismatched(p_worker, p_fingerprints);
     end if;
     v_now := clock_timestamp();
     for v_head in select * from next_due(p_fingerprints) order by wake_at loop
         exit when v_head.wake_at > v_now or cardinality(v_rows) >= p_limit;
-        v_rows := v_rows || array(
-            select ctid from runs
+        select v_rows || array_agg(due.ctid), v_inherited || array_agg(due.claim is not null)
+        into v_rows, v_inherited from (
+            select ctid, claim from runs
             where fingerprint = v_head.fingerprint and wake_at <= v_now
                 and (claim is null or claim <> all (p_own))
             order by wake_at limit p_limit - cardinality(v_rows)
             for no key update skip locked
-        );
+        ) due;
     end loop;
 
     with claimed as (
-        update runs set claim = p_token, wake_at = v_now + p_lease * interval '1 microsecond'
-        where ctid = any (v_rows)
-        returning scope, id, fingerprint
+        update runs r set claim = p_token, wake_at = v_now + p_lease * interval '1 microsecond'
+        from unnest(v_rows, v_inherited) due (row, inherited) where r.ctid = due.row
+        returning json_build_array(scope, id, fingerprint, due.inherited, micros(created_at)) as run
     )
-    select coalesce(json_agg(json_build_array(scope, id, fingerprint)), '[]') into v_runs
-    from claimed;
+    select coalesce(json_agg(run), '[]') into v_runs from claimed;
 
     select min(wake_at) into v_next from next_due(p_fingerprints);
-    return json_build_array(micros(clock_timestamp()), v_runs, micros(v_next));
+    return json_build_array(micros(clock_timestamp()), v_runs, micros(v_next), v_stopped);
 end $$;
 
--- Extends leases. A claim that is locked just now is in neither list.
-create function renew_claims(p_epoch uuid, p_lease bigint, p_batch json)
+-- Extends a worker's leases and its registration. A claim that is locked just now is left out.
+create function renew_claims(p_epoch uuid, p_worker bigint, p_lease bigint, p_batch json)
 returns table (entry bigint, renewed boolean)
 language plpgsql set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
@@ -83,6 +144,8 @@ declare
     v_row tid;
 begin
     perform check_epoch(p_epoch);
+    update workers set expires_at = clock_timestamp() + p_lease * interval '1 microsecond'
+    where id = p_worker;
     for entry, renewed, v_row in
         select b.n, r.claim is not distinct from b.token, r.ctid
         from rows from (json_to_recordset(p_batch) as (scope text, id text, token bigint))
@@ -99,67 +162,112 @@ begin
     where ctid = any (v_rows);
 end $$;
 
+-- Stores what committed moments bring about in other runs: children, and messages.
+create function deliver(
+    p_format integer, p_now timestamptz, p_batch json, p_bodies text, p_void bigint[]
+) returns void language plpgsql set search_path from current set jit = off set enable_seqscan = off
+set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
+begin
+    with batch as materialized (
+        select * from rows from (
+            json_to_recordset(p_batch) as (
+                entry bigint, scope text, id text, kind text, flow text, fingerprint text,
+                ancestors text[], birth bigint
+            ),
+            string_to_table(p_bodies, E'\n')
+        ) as b (entry, scope, id, kind, flow, fingerprint, ancestors, birth, body)
+        where b.entry <> all (p_void)
+    ), children as (
+        insert into runs (
+            scope, id, revision, wake_at, created_at, status, flow, fingerprint,
+            birth, root, parent, ancestors
+        )
+        select scope, id, 1, p_now, p_now, 'ready', flow, fingerprint,
+            birth, ancestors[1], ancestors[cardinality(ancestors)], ancestors
+        from batch where kind is null
+    ), logged as (
+        insert into moments (scope, run_id, revision, at, token, format, events)
+        select scope, id, 1, p_now, 0, p_format, body::json from batch where kind is null
+    )
+    insert into inbox (scope, run_id, at, woken, size, kind, content)
+    select b.scope, b.id, p_now, wake_run(b.scope, b.id), octet_length(b.body), b.kind, b.body::json
+    from batch b, lateral (
+        select from runs where (scope, id) = (b.scope, b.id) and ended_at is null offset 0
+    ) receiver
+    where b.kind is not null;
+end $$;
+
 -- Group commit. Each entry commits whole if its fences hold, or not at all:
 --
 --   busy      the row is locked: send it again
 --   claim     the run is another's now, or is gone
 --   revision  another moment came first, or this one did and its reply was lost
---   beaten    a message stamped up to `horizon` has arrived, and a timeout must not win over it
+--   beaten    the inbox has more stops, or more messages stamped up to `horizon`, than it saw
 --   mail      committed, and there are messages
 --
 -- Entries that simply committed are left out of the reply. An entry with no events only keeps or
--- gives up its claim. One with no token comes from a caller that has locked the run, and leaves
--- any claim as it is. A batch has one entry a run.
+-- gives up its claim. With no `p_lease`, the caller is a client that has locked the run, and any
+-- claim stays as it is. A batch has one entry a run.
 create function commit_moments(
-    p_epoch uuid, p_format integer, p_lease bigint, p_batch json, p_events text
+    p_epoch uuid, p_format integer, p_lease bigint, p_batch json, p_events text,
+    p_deliveries json, p_bodies text
 ) returns table (entry bigint, verdict text)
 language plpgsql set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
 declare
     v_now timestamptz := clock_timestamp();
     v_lease interval := p_lease * interval '1 microsecond';
+    v_void bigint[] := '{}';
     v_entry record;
 begin
     perform check_epoch(p_epoch);
     for v_entry in
         with judged as materialized (
-            select b.*, r.ctid as row, mail.at is not null as mail,
-                b.release is null or (b.token is null and r.claim is not null) as keep,
+            select b.*, r.ctid as row, mail.count > coalesce(cardinality(b.taken), 0) as mail,
+                b.release is null or (p_lease is null and r.claim is not null) as keep,
                 case
                     when r.ctid is null then case
                         when exists (select from runs where (scope, id) = (b.scope, b.id) offset 0)
                         then 'busy' else 'claim'
                     end
-                    when b.token is not null and r.claim is distinct from b.token then 'claim'
+                    when p_lease is not null and r.claim is distinct from b.token then 'claim'
                     when r.revision <> b.revision then 'revision'
-                    when mail.at <= instant(b.horizon) then 'beaten'
+                    when p_lease is not null and mail.stops > coalesce(b.stops, 0) then 'beaten'
+                    when mail.early > b.early then 'beaten'
                 end as fence
             from rows from (
                 json_to_recordset(p_batch) as (
                     scope text, id text, token bigint, revision bigint, status text,
-                    unread integer, release boolean, wake bigint, ended boolean, outcome text,
-                    horizon bigint, taken bigint[]
+                    unread integer, holds text[], asking boolean, fingerprint text,
+                    release boolean, wake bigint, ended boolean, outcome text,
+                    taken bigint[], stops integer, horizon bigint, early integer
                 ),
                 string_to_table(p_events, E'\n', '')
             ) with ordinality as b (
-                scope, id, token, revision, status, unread, release, wake, ended, outcome,
-                horizon, taken, events, n
+                scope, id, token, revision, status, unread, holds, asking, fingerprint,
+                release, wake, ended, outcome, taken, stops, horizon, early, events, n
             )
             left join lateral (
                 select ctid, claim, revision from runs where (scope, id) = (b.scope, b.id)
                 for no key update skip locked
-            ) r on true
-            left join lateral (
-                select min(i.at) as at from inbox i
-                where (i.scope, i.run_id) = (b.scope, b.id)
-                    and (b.taken is null or i.number not in (select unnest(b.taken)))
-            ) mail on true
+            ) r on true,
+            lateral (
+                select count(*), count(*) filter (where i.kind = 'stop') as stops,
+                    count(*) filter (where i.at <= instant(b.horizon)) as early
+                from inbox i where (i.scope, i.run_id) = (b.scope, b.id)
+            ) mail
         ), moved as (
             -- A row that changed since this statement began is locked but not seen here: `busy`.
             update runs r set
                 revision = j.revision + (j.events is not null)::integer,
                 status = coalesce(j.status, 'ready'),
                 unread = coalesce(j.unread, 0),
+                holds = j.holds,
+                asking = j.asking is not null,
+                fingerprint = coalesce(j.fingerprint, r.fingerprint),
+                examined_by = case
+                    when 'definition_mismatch' = any (j.holds) then coalesce(r.examined_by, 0)
+                end,
                 claim = case when j.keep and j.ended is null then r.claim end,
                 wake_at = case
                     when j.ended then null
@@ -186,16 +294,44 @@ begin
         ) j
         where not j.committed or j.mail or j.taken is not null
     loop
-        if v_entry.committed and v_entry.taken is not null then
-            delete from inbox
-            where (scope, run_id) = (v_entry.scope, v_entry.id) and number = any (v_entry.taken);
+        entry := v_entry.n;
+        if not v_entry.committed then
+            v_void := v_void || entry;
+            verdict := coalesce(v_entry.fence, 'busy');
+            return next;
+            continue;
         end if;
-        if v_entry.mail or not v_entry.committed then
-            entry := v_entry.n;
-            verdict := case when v_entry.committed then 'mail' else coalesce(v_entry.fence, 'busy') end;
+        if v_entry.taken is not null then
+            delete from inbox where ctid = any (array(
+                select i.ctid from unnest(v_entry.taken) taken, lateral (
+                    select ctid from inbox
+                    where (scope, run_id, number) = (v_entry.scope, v_entry.id, taken) offset 0
+                ) i
+            ));
+        end if;
+        if v_entry.mail then
+            verdict := 'mail';
             return next;
         end if;
     end loop;
+    if p_deliveries is not null then
+        perform deliver(p_format, v_now, p_deliveries, p_bodies, v_void);
+    end if;
+end $$;
+
+-- Unless the moment at `p_revision` is the caller's: then the result counted after all.
+create function keep_evidence(
+    p_epoch uuid, p_scope text, p_run text, p_visit bigint, p_attempt integer, p_node text,
+    p_result json, p_revision bigint, p_token bigint
+) returns void language plpgsql set search_path from current set enable_seqscan = off as $$
+begin
+    perform check_epoch(p_epoch);
+    insert into evidence
+    select p_scope, p_run, p_visit, p_attempt, clock_timestamp(), p_node, p_result
+    where not exists (
+        select from moments
+        where (scope, run_id, revision, token) = (p_scope, p_run, p_revision, p_token)
+    ) on conflict do nothing;
 end $$;
 
 create function save_snapshot(

@@ -8,9 +8,22 @@ except ModuleNotFoundError as error:
     ) from error
 
 from stepwell_postgres import errors
+from stepwell_postgres.admin import Admin, LiveWorker, StoreStatus
 from stepwell_postgres.client import AsyncClient, Client
+from stepwell_postgres.identity import StoreOptions
 from stepwell_postgres.local import local_database
 from stepwell_postgres.schema import migrate
 from stepwell_postgres.worker import Worker
 
-__all__ = ["AsyncClient", "Client", "Worker", "errors", "local_database", "migrate"]
+__all__ = [
+    "Admin",
+    "AsyncClient",
+    "Client",
+    "LiveWorker",
+    "StoreOptions",
+    "StoreStatus",
+    "Worker",
+    "errors",
+    "local_database",
+    "migrate",
+]

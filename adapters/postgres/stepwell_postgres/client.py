@@ -9,13 +9,13 @@ from stepwell.limits import check_count
 from stepwell.runtime.client import DEFAULT_SCOPE, AwaitingClient, BaseClient, BlockingClient
 from stepwell.runtime.store import Op
 from stepwell.times import Duration, seconds
-from stepwell_postgres.identity import identify
+from stepwell_postgres.identity import StoreOptions, identify
 from stepwell_postgres.io.address import DEFAULT_SCHEMA, Address, to_conninfo
 from stepwell_postgres.io.batching import Batcher
 from stepwell_postgres.io.driver import AsyncDriver, Driver, perform, perform_async
 from stepwell_postgres.io.loop_thread import LoopThread
 from stepwell_postgres.io.requests import Batch, Watch
-from stepwell_postgres.store import PostgresStore, sight
+from stepwell_postgres.store import PostgresStore
 from stepwell_postgres.watcher import Watcher
 
 T = TypeVar("T")
@@ -25,9 +25,15 @@ class _Session:
     """What a client shares with its `scoped` copies."""
 
     def __init__(
-        self, address: Address, listen: str, connections: int, poll: float, patience: float
+        self,
+        address: Address,
+        options: StoreOptions | None,
+        listen: str,
+        connections: int,
+        poll: float,
+        patience: float,
     ) -> None:
-        self.address, self.listen = address, listen
+        self.address, self.options, self.listen = address, options, listen
         self.connections, self.poll, self.patience = connections, poll, patience
         self.store = PostgresStore()
         self.opened = self.closed = False
@@ -43,7 +49,7 @@ class _Session:
     def watcher_on(self, driver: AsyncDriver) -> Watcher:
         self.check_not_closed()
         if self.watcher is None:
-            self.watcher = Watcher(driver, self.listen, self.store.identity.channel, self.poll)
+            self.watcher = Watcher(driver, self.store.identity, self.listen, self.poll)
         return self.watcher
 
     async def close_async(self, driver: AsyncDriver) -> None:
@@ -64,7 +70,9 @@ class _BlockingSession(_Session):
         with self._lock:
             self.check_not_closed()
             if not self.opened:
-                self.store.identity = self._driver.first_contact(identify(self.address.schema))
+                self.store.identity = self._driver.first_contact(
+                    identify(self.address.schema, self.options)
+                )
                 self.opened = True
 
     def close(self) -> None:
@@ -86,7 +94,7 @@ class _BlockingSession(_Session):
         if not isinstance(request, Watch):
             return self._driver.reply_to(request)
         # Often the run has ended, and no thread is needed.
-        [sighting] = self._driver.run(sight([(request.scope, request.id)]))
+        [sighting] = self._driver.run(self.store.sight([(request.scope, request.id)]))
         if sighting is None or sighting.ended or request.timeout == 0:
             return sighting
         with self._lock:
@@ -119,7 +127,7 @@ class _AsyncSession(_Session):
         async with self._lock:
             self.check_not_closed()
             if not self.opened:
-                op = identify(self.address.schema)
+                op = identify(self.address.schema, self.options)
                 self.store.identity = await self._driver.first_contact(op)
                 self.opened, self._loop = True, asyncio.get_running_loop()
 
@@ -150,6 +158,7 @@ class _PostgresClient(BaseClient):
         *,
         scope: str = DEFAULT_SCOPE,
         schema: str = DEFAULT_SCHEMA,
+        options: StoreOptions | None = None,
         connections: int = 10,
         poll: Duration = 1.0,
         patience: Duration = 10.0,
@@ -163,6 +172,7 @@ class _PostgresClient(BaseClient):
         """
         self._session = self._session_class(
             Address(url, schema),
+            options,
             to_conninfo(listen_url or url),
             check_count("connections", connections),
             seconds("poll", poll),

@@ -1,6 +1,6 @@
 """Stores moments: first ones by `start_runs`, the rest by `commit_moments`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, Literal, TypeAlias
 
 import attrs
@@ -8,7 +8,7 @@ import psycopg
 
 from stepwell.graph.graph import Graph
 from stepwell.machine import Disposition, Moment
-from stepwell.machine.stored import EVENT_FORMAT, Outcome, dump_events, dump_outcome
+from stepwell.machine.stored import EVENT_FORMAT, dump_content, dump_events, dump_outcome
 from stepwell.runtime.store import Op, StoredMoment
 from stepwell.values.text import dumps
 from stepwell_postgres import hints
@@ -26,26 +26,60 @@ class Entry:
 
     row: dict[str, Any]
     events: str
+    deliveries: Sequence[tuple[dict[str, Any], str]] = ()
+    """Its children and messages, each a row and a text."""
+    hints: Collection[str] = ()
+    """To announce once it has committed."""
 
 
-def entry_of(graph: Graph, moment: Moment, token: int | None, *, release: bool) -> Entry:
-    run = moment.run
-    row = {"scope": run.scope, "id": run.id, "token": token, "revision": moment.expected_revision}
+def entry_of(graph: Graph, moment: Moment, token: int, release: bool, stops: int = 0) -> Entry:
+    """`stops` counts those in the inbox that the moment's maker has seen."""
+    run, revision = moment.run, moment.expected_revision
+    row: dict[str, Any] = {"scope": run.scope, "id": run.id, "token": token, "revision": revision}
     if run.mailbox:
         row["unread"] = len(run.mailbox)
+    if run.waits and run.is_asking:
+        row["asking"] = True
+    if run.adopted:
+        row["fingerprint"] = run.fingerprint
     if moment.taken:
-        row["taken"] = moment.taken  # type: ignore[assignment]
-    if moment.horizon is not None:
-        row["horizon"] = moment.horizon
+        row["taken"] = [message.number for message in moment.taken]
+    if stops:
+        row["stops"] = stops
+    if (horizon := moment.horizon) is not None:
+        row |= {"horizon": horizon, "early": sum(message.at <= horizon for message in moment.taken)}
     if run.ending:
         row |= {"status": run.ending, "ended": True}
-        if len(outcome := dump_outcome(Outcome.of(run, graph.output))) <= _LONGEST_OUTCOME:
+        if len(outcome := dump_outcome(run.outcome(graph.output))) <= _LONGEST_OUTCOME:
             row["outcome"] = outcome
     elif release:
         row |= {"release": True, "wake": run.wake_time()}
         if moment.disposition is not Disposition.CONTINUE:
             row["status"] = "waiting"
-    return Entry(row, dump_events(moment.events) if moment.events else "")
+    if run.hindrances:
+        row |= {"status": "suspended", "holds": [found.code for found in run.hindrances]}
+    entry = Entry(row, dump_events(moment.events) if moment.events else "")
+    if moment.children or moment.messages:
+        entry.deliveries = list(_deliveries(moment))
+        entry.hints = {hints.due(child.run.fingerprint) for child in moment.children} | {
+            hints.MAIL + hints.run_key(run.scope, id) for id, _ in moment.messages
+        }
+    return entry
+
+
+def _deliveries(moment: Moment) -> Iterator[tuple[dict[str, Any], str]]:
+    scope = moment.run.scope
+    for child in moment.children:
+        run, parent = child.run, child.run.parent
+        assert parent
+        row = {"scope": scope, "id": run.id, "flow": run.flow, "fingerprint": run.fingerprint}
+        yield (
+            {**row, "ancestors": parent.ancestors, "birth": parent.birth},
+            dump_events(child.events),
+        )
+    for id, content in moment.messages:
+        kind, text = dump_content(content)
+        yield {"scope": scope, "id": id, "kind": kind}, text
 
 
 def _batch(entries: Sequence[Entry]) -> tuple[str, str]:
@@ -63,10 +97,12 @@ def first_entry_of(graph: Graph, moment: Moment, token: int) -> Entry:
 
 
 def start(identity: Identity, entries: list[Entry]) -> Op[list[StoredMoment | None]]:
-    """For each entry whose id is taken, the first moment of the run that has it."""
+    """The entries are of one scope. For each whose id is taken, the first moment of its run."""
     earlier: list[StoredMoment | None] = [None] * len(entries)
     for number, *moment in (
-        yield call("start_runs", identity.epoch, EVENT_FORMAT, *_batch(entries))
+        yield call(
+            "start_runs", identity.epoch, entries[0].row["scope"], EVENT_FORMAT, *_batch(entries)
+        )
     ):
         earlier[number - 1] = StoredMoment(1, *moment)
     due = {
@@ -77,8 +113,17 @@ def start(identity: Identity, entries: list[Entry]) -> Op[list[StoredMoment | No
 
 
 def commit(identity: Identity, lease: int | None, entries: Sequence[Entry]) -> Op[list[Verdict]]:
+    """With no `lease`, the caller holds the run's lock and no claim."""
     verdicts: list[Verdict] = ["ok"] * len(entries)
-    query = call("commit_moments", identity.epoch, EVENT_FORMAT, lease, *_batch(entries))
+    deliveries = [
+        Entry(row | {"entry": number}, text)
+        for number, entry in enumerate(entries, start=1)
+        for row, text in entry.deliveries
+    ]
+    delivered = _batch(deliveries) if deliveries else (None, None)
+    query = call(
+        "commit_moments", identity.epoch, EVENT_FORMAT, lease, *_batch(entries), *delivered
+    )
     for number, verdict in (yield query):
         verdicts[number - 1] = verdict
     return verdicts

@@ -39,6 +39,24 @@ class StaleEpoch(StepwellError):
     code = "stale_epoch"
 
 
+class WrongStore(StepwellError):
+    """The database holds another store than the one that the options pin."""
+
+    code = "wrong_store"
+
+
+class ScopeDisabled(StepwellError):
+    """The scope has been disabled, and takes no commands."""
+
+    code = "scope_disabled"
+
+
+class AccessDenied(StepwellError):
+    """The database role lacks the right to do that, or to do it in that scope."""
+
+    code = "access_denied"
+
+
 class LocalDatabaseError(StepwellError):
     """The development database could not be set up, started or stopped."""
 

@@ -19,7 +19,8 @@ from stepwell_postgres.io.requests import Query
 
 log = logging.getLogger("stepwell")
 
-DUE, MAIL, ENDED = "d", "m", "e"
+DUE, MAIL, ENDED, FROM = "d", "m", "e", "f"
+ANY_DUE = DUE
 _PER_NOTIFICATION = 500
 """A payload holds 8,000 bytes."""
 
@@ -32,10 +33,11 @@ def due(fingerprint: str) -> str:
     return DUE + fingerprint[:12]
 
 
-def announce(channel: str, hints: Iterable[str]) -> Op[None]:
+def announce(channel: str, hints: Iterable[str], *signature: str) -> Op[None]:
+    """With a `signature`, a sender can tell its own notifications."""
     hints = list(hints)
     for start in range(0, len(hints), _PER_NOTIFICATION):
-        payload = " ".join(hints[start : start + _PER_NOTIFICATION])
+        payload = " ".join([*signature, *hints[start : start + _PER_NOTIFICATION]])
         yield Query("select pg_notify(%s, %s)", (channel, payload), best_effort=True)
 
 

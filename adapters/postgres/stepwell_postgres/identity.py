@@ -6,8 +6,10 @@ from uuid import UUID
 
 import attrs
 
+from stepwell.errors import InvalidArgument
 from stepwell.runtime.store import Op
 from stepwell_postgres import schema
+from stepwell_postgres.errors import StaleEpoch, WrongStore
 from stepwell_postgres.io.requests import Query
 
 
@@ -38,10 +40,32 @@ class Identity:
         return f"stepwell_{self.store.hex}"
 
 
-def identify(schema_name: str) -> Op[Identity]:
+def _uuid(value: UUID | str | None) -> UUID | None:
+    try:
+        return None if value is None else UUID(str(value))
+    except ValueError:
+        raise InvalidArgument(f"a store's id and epoch are UUIDs, not {value!r}") from None
+
+
+@attrs.frozen(kw_only=True)
+class StoreOptions:
+    """Pins what clients and workers must find when they open. `Admin.status()` gives both values.
+
+    What is not pinned is taken as it is found.
+    """
+
+    store_id: UUID | None = attrs.field(default=None, converter=_uuid)
+    epoch: UUID | None = attrs.field(default=None, converter=_uuid)
+
+
+def identify(schema_name: str, options: StoreOptions | None) -> Op[Identity]:
     yield from schema.check(schema_name)
     sql = "select id, epoch, {schema}.micros(clock_timestamp()) from {schema}.store"
     [(store, epoch, now)] = yield Query(sql)
+    if options and options.store_id not in (None, store):
+        raise WrongStore(f"this is store {store}, not {options.store_id}; check the URL and schema")
+    if options and options.epoch not in (None, epoch):
+        raise StaleEpoch(f"the store is at epoch {epoch}, not {options.epoch}; pin the new one")
     identity = Identity(store, epoch, Clock())
     identity.clock.observe(now)
     return identity

@@ -14,13 +14,13 @@ from stepwell.runtime.store import Op
 from stepwell_postgres.errors import SchemaAltered, SchemaMissing, SchemaOutdated, SchemaTooNew
 from stepwell_postgres.io.address import CONNECT, DEFAULT_SCHEMA, Address, reaching
 from stepwell_postgres.io.driver import perform
-from stepwell_postgres.io.requests import Query
+from stepwell_postgres.io.requests import Query, call
 
 _LEDGER = """
 create table stepwell_migrations (
     name text primary key,
     checksum text not null,
-    -- Stepwell's columns, indexes and functions after this migration, each with a digest.
+    -- Stepwell's columns, indexes, policies and functions after this migration, each with a digest.
     objects json not null,
     applied_at timestamptz not null default clock_timestamp()
 )
@@ -34,6 +34,10 @@ where c.relnamespace = (table space) and c.relkind = 'r' and a.attnum > 0 and no
 union all
 select 'index ' || relname, '' from pg_catalog.pg_class
 where relnamespace = (table space) and relkind = 'i'
+union all
+select 'policy ' || p.polname || ' on ' || c.relname, c.relrowsecurity::text
+from pg_catalog.pg_policy p join pg_catalog.pg_class c on c.oid = p.polrelid
+where c.relnamespace = (table space)
 union all
 select 'function ' || proname || '(' || proargtypes::text || ')',
     encode(substr(sha256(convert_to(prosrc, 'UTF8')), 1, 8), 'hex')
@@ -94,16 +98,21 @@ def check(schema: str) -> Op[None]:
         raise SchemaOutdated(f"schema {schema!r} lacks {pending[0].name}; run migrate(url)")
 
 
-def migrate(url: str, *, schema: str = DEFAULT_SCHEMA) -> list[str]:
+def migrate(url: str, *, schema: str = DEFAULT_SCHEMA, force_rls: bool | None = None) -> list[str]:
     """Create or upgrade the schema, and return the names of the migrations that this applied.
 
-    It is one transaction, and any number of processes may call it at once.
+    It is one transaction, and any number of processes may call it at once. `force_rls` says
+    whether row-level security binds the owner too; by default that stays as it is.
     """
     address = Address(url, schema)
     with reaching(), psycopg.connect(address.conninfo, **CONNECT) as connection:
         connection.set_isolation_level(psycopg.IsolationLevel.READ_COMMITTED)
         with connection.transaction():
-            return _migrate(connection, address)
+            applied = _migrate(connection, address)
+            if force_rls is not None:
+                query = call("force_row_security", bool(force_rls))
+                connection.execute(address.sql(query.sql).encode(), query.params)
+            return applied
 
 
 def _migrate(connection: psycopg.Connection[Any], address: Address) -> list[str]:

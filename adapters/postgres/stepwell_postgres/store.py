@@ -4,16 +4,17 @@ import json
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import attrs
 
 from stepwell.errors import DecodeError, RunNotFound
 from stepwell.graph.graph import DOCUMENT_FORMAT, Graph
 from stepwell.machine import Moment, Run
-from stepwell.machine.stored import LoadCost, Outcome, load_outcome
+from stepwell.machine.messages import Outcome, Signalled
+from stepwell.machine.stored import LoadCost, dump_content, load_outcome
 from stepwell.runtime.store import Header, Loaded, Op, Outgoing, Receipt, StoredMoment
-from stepwell.values.text import dumps
+from stepwell.values.text import canonical, dumps
 from stepwell_postgres import commits, hints
 from stepwell_postgres.identity import Identity, new_token
 from stepwell_postgres.io.requests import (
@@ -37,23 +38,25 @@ class Sighting:
     outcome: str | None
 
 
-def sight(keys: Sequence[tuple[str, str]]) -> Op[list[Sighting | None]]:
+def sight(identity: Identity, keys: Sequence[tuple[str, str]]) -> Op[list[Sighting | None]]:
     """The row of each (scope, id), if it exists."""
     sightings: list[Sighting | None] = [None] * len(keys)
     batch = dumps([{"scope": scope, "id": id} for scope, id in keys])
-    for number, flow, fingerprint, ended, outcome in (yield call("read_headers", batch)):
+    for number, flow, fingerprint, ended, outcome in (
+        yield call("read_headers", identity.epoch, batch)
+    ):
         sightings[number - 1] = Sighting(Header(flow, fingerprint), ended, outcome)
     return sightings
 
 
 def register(graph: Graph, *, serving: bool) -> Query:
-    texts = dumps(graph.document), dumps(graph.settings)
+    texts = canonical(graph.document), dumps(graph.settings)
     return call("register_flow", graph.fingerprint, graph.name, *texts, serving)
 
 
 class PostgresStore:
     identity: Identity
-    """Set by the client when it opens, before any operation runs."""
+    """Set by the client or worker when it opens, before any operation runs."""
 
     def __init__(self) -> None:
         self._graphs: dict[str, Graph] = {}
@@ -74,15 +77,22 @@ class PostgresStore:
         return self._graphs[fingerprint]
 
     def latest_graph(self, flow: str) -> Op[Graph | None]:
-        for fingerprint, served_at in (yield call("latest_flow", flow)):
+        graphs = yield from self._list_graphs(flow, live=False)
+        return graphs[0] if graphs else None
+
+    def deployed(self, flow: str) -> Op[list[Graph]]:
+        return self._list_graphs(flow, live=True)
+
+    def _list_graphs(self, flow: str, *, live: bool) -> Op[list[Graph]]:
+        graphs = []
+        for fingerprint, served_at in (yield call("list_flows", flow, live)):
             if self._served_at.get(fingerprint) != served_at:
-                # A worker has opened since, and may have brought other defaults and limits.
-                self._graphs[fingerprint] = _read_graph(
-                    fingerprint, (yield call("read_flow", fingerprint))
-                )
+                # A worker has opened since, and may have brought other settings.
+                rows = yield call("read_flow", fingerprint)
+                self._graphs[fingerprint] = _read_graph(fingerprint, rows)
                 self._served_at[fingerprint] = served_at
-            return (yield from self.graph(fingerprint))
-        return None
+            graphs.append((yield from self.graph(fingerprint)))
+        return graphs
 
     def register(self, graph: Graph) -> Op[None]:
         if graph.fingerprint not in self._graphs:
@@ -102,6 +112,7 @@ class PostgresStore:
             entry = commits.first_entry_of(graph, moment, token)
             batch.items.append(entry)
             batch.size += len(entry.events)
+            batch.scope = moment.run.scope
             if moment is moments[-1] or len(batch.items) >= MOST_ITEMS or batch.size >= MOST_BYTES:
                 earlier += yield batch
                 batch = Batch(self._start, [])
@@ -110,46 +121,87 @@ class PostgresStore:
     def _start(self, entries: list[commits.Entry]) -> Op[list[StoredMoment | None]]:
         return commits.start(self.identity, entries)
 
+    def sight(self, keys: list[tuple[str, str]]) -> Op[list[Sighting | None]]:
+        return sight(self.identity, keys)
+
     def header(self, scope: str, id: str) -> Op[Header | None]:
-        [sighting] = yield Batch(sight, [(scope, id)])
+        [sighting] = yield Batch(self.sight, [(scope, id)])
         return sighting.header if sighting else None
 
-    def load(self, scope: str, id: str) -> Op[Loaded | None]:
-        return _refresh(Run(scope, id))
+    def load(self, scope: str, ids: Sequence[str]) -> Op[list[Loaded | None]]:
+        found: list[Loaded | None] = []
+        for start in range(0, len(ids), MOST_ITEMS):
+            runs = [Run(scope, id) for id in ids[start : start + MOST_ITEMS]]
+            found += yield from self._refresh(scope, runs)
+        return found
+
+    def _refresh(self, scope: str, runs: list[Run]) -> Op[list[Loaded | None]]:
+        found = []
+        for reading in (
+            yield from read_runs(self.identity, [(r, LoadCost()) for r in runs], scope)
+        ):
+            if isinstance(reading, DecodeError):
+                raise reading
+            found.append(reading.loaded if reading else None)
+        return found
+
+    def children(self, scope: str, id: str) -> Op[list[tuple[str, str]]]:
+        return (yield call("read_children", self.identity.epoch, scope, id))  # type: ignore[no-any-return]
+
+    def descendants(
+        self, run: Run, which: Literal["asking", "suspended"], limit: int | None
+    ) -> Op[list[str]]:
+        root = run.parent.ancestors[0] if run.parent else run.id
+        arguments = run.scope, root, run.id, which == "asking", limit
+        return [id for (id,) in (yield call("read_descendants", self.identity.epoch, *arguments))]
 
     def moments(self, scope: str, id: str, after: int, limit: int | None) -> Op[list[StoredMoment]]:
         bounds = [min(number, _LARGEST_BIGINT) for number in (after, limit or _LARGEST_BIGINT)]
-        return [StoredMoment(*row) for row in (yield call("read_moments", scope, id, *bounds))]
+        return [
+            StoredMoment(*row)
+            for row in (yield call("read_moments", self.identity.epoch, scope, id, *bounds))
+        ]
 
-    def send(self, scope: str, id: str, signal: Outgoing) -> Op[Receipt]:
-        graph = signal.graph
+    def send(self, scope: str, id: str, message: Outgoing) -> Op[Receipt]:
+        graph, (kind, text) = message.graph, dump_content(message.content)
+        name = message.content.name if isinstance(message.content, Signalled) else None
         [(receipt, woken)] = yield call(
-            "send_signal",
+            "send_message",
             *(self.identity.epoch, scope, id, graph.fingerprint, graph.max_unread),
-            *(signal.id, new_token(), signal.digest, signal.name, dumps(signal.value)),
+            *(message.id, new_token(), message.digest, kind, name, text),
         )
         if receipt == "accepted":
             hint = hints.due(graph.fingerprint) if woken else hints.MAIL + hints.run_key(scope, id)
             yield from hints.announce(self.identity.channel, [hint])
         return receipt  # type: ignore[no-any-return]
 
-    def command(self, loaded: Loaded, decide: Callable[[Loaded], Moment]) -> Op[None]:
-        run, identity = loaded.run, self.identity
-        graph = yield from self.graph(run.fingerprint)
+    def command(self, graph: Graph, loaded: Loaded, decide: Callable[[Loaded], Moment]) -> Op[bool]:
+        run, identity, token = loaded.run, self.identity, new_token()
+        key = hints.run_key(run.scope, run.id)
+        # If a worker holds the run, it should read the new moment now.
+        heard = {hints.due(run.fingerprint), hints.MAIL + key}
 
-        def locked() -> Op[None]:
-            yield call("lock_run", identity.epoch, run.scope, run.id)
-            fresh = yield from _refresh(run)
+        def locked() -> Op[bool]:
+            [(done,)] = yield call(
+                "lock_run", identity.epoch, run.scope, run.id, run.revision, token
+            )
+            if done:
+                return True
+            [fresh] = yield from self._refresh(run.scope, [run])
             if fresh is None:
                 raise RunNotFound(f"scope {run.scope!r} has no run {run.id!r}")
-            entry = commits.entry_of(graph, decide(fresh), None, release=True)
+            if not (moment := decide(fresh)).events:
+                return False
+            entry = commits.entry_of(graph, moment, token, release=True)
             [verdict] = yield from commits.commit(identity, None, [entry])
             assert verdict in ("ok", "mail"), verdict
+            heard.update(entry.hints, [hints.ENDED + key] if moment.run.ending else [])
+            return True
 
-        yield Transaction(locked)
-        # If a worker holds the run, it should read the new moment now.
-        held = hints.MAIL + hints.run_key(run.scope, run.id)
-        yield from hints.announce(identity.channel, [hints.due(run.fingerprint), held])
+        changed: bool = yield Transaction(locked)
+        if changed:
+            yield from hints.announce(identity.channel, heard)
+        return changed
 
     def wait(
         self, scope: str, id: str, timeout: float | None
@@ -157,19 +209,10 @@ class PostgresStore:
         try:
             sighting = yield Watch(scope, id, timeout)
         except TimeoutError:
-            [sighting] = yield Batch(sight, [(scope, id)])
+            [sighting] = yield Batch(self.sight, [(scope, id)])
         if sighting is None:
             return None
         return sighting.header, sighting.outcome and load_outcome(sighting.outcome)
-
-
-def _refresh(run: Run) -> Op[Loaded | None]:
-    [reading] = yield from read_runs([(run, LoadCost())], inbox_bytes=0)
-    if isinstance(reading, DecodeError):
-        raise reading
-    return (
-        Loaded(reading.run, reading.now, reading.claimed, reading.left_behind) if reading else None
-    )
 
 
 def _read_graph(fingerprint: str, rows: list[Any]) -> Graph:

@@ -6,6 +6,7 @@ import contextlib
 from stepwell.errors import InvalidArgument
 from stepwell_postgres import hints
 from stepwell_postgres.errors import DatabaseUnavailable
+from stepwell_postgres.identity import Identity
 from stepwell_postgres.io.driver import AsyncDriver, end_tasks
 from stepwell_postgres.io.requests import MOST_ITEMS, Watch
 from stepwell_postgres.store import Sighting, sight
@@ -14,12 +15,12 @@ _Waiters = dict[asyncio.Future[Sighting | None], tuple[str, str]]
 
 
 class Watcher:
-    def __init__(self, driver: AsyncDriver, conninfo: str, channel: str, poll: float) -> None:
-        self._driver, self._poll = driver, poll
+    def __init__(self, driver: AsyncDriver, identity: Identity, conninfo: str, poll: float) -> None:
+        self._driver, self._identity, self._poll = driver, identity, poll
         self._waiters: dict[str, _Waiters] = {}
         self._unchecked: set[str] = set()
         self._work = asyncio.Event()
-        self._listener = hints.Listener(conninfo, channel, poll, self._hear)
+        self._listener = hints.Listener(conninfo, identity.channel, poll, self._hear)
         self._tasks = [asyncio.create_task(self._check()), asyncio.create_task(self._tick())]
 
     async def watch(self, watch: Watch) -> Sighting | None:
@@ -66,7 +67,9 @@ class Watcher:
             try:
                 # An outage ends no wait: the next poll tries again.
                 with contextlib.suppress(DatabaseUnavailable):
-                    sightings = await self._driver.run(sight([run for _, run in waiters]))
+                    sightings = await self._driver.run(
+                        sight(self._identity, [run for _, run in waiters])
+                    )
                     for (future, _), sighting in zip(waiters, sightings, strict=True):
                         if (sighting is None or sighting.ended) and not future.done():
                             future.set_result(sighting)

@@ -9,9 +9,9 @@ import attrs
 import psycopg
 from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
-from stepwell.errors import InvalidArgument, printable
+from stepwell.errors import InvalidArgument, StepwellError, printable
 from stepwell.limits import check_id
-from stepwell_postgres.errors import DatabaseUnavailable
+from stepwell_postgres.errors import AccessDenied, DatabaseUnavailable, ScopeDisabled, StaleEpoch
 
 DEFAULT_SCHEMA = "stepwell"
 
@@ -71,6 +71,19 @@ def unavailable(error: Exception) -> DatabaseUnavailable:
     return DatabaseUnavailable(f"the database is unavailable: {printable(str(error).strip())}")
 
 
+def refusal(error: psycopg.Error) -> StepwellError | None:
+    """Our own error for one that the schema's functions and grants raise on purpose."""
+    match error.sqlstate:
+        case "SW001":
+            return StaleEpoch("the store's epoch has changed; open a new client or worker")
+        case "SW002":
+            return ScopeDisabled(f"scope {error.diag.message_detail!r} is disabled")
+        case "42501":
+            cause = printable(error.diag.message_primary or "")
+            return AccessDenied(f"{cause}; see what Admin.grant has given this role")
+    return None
+
+
 @contextlib.contextmanager
 def reaching() -> Iterator[None]:
     """For a first contact, where waiting would only hide a wrong URL."""
@@ -78,3 +91,5 @@ def reaching() -> Iterator[None]:
         yield
     except psycopg.OperationalError as error:
         raise unavailable(error) from None
+    except psycopg.Error as error:
+        raise refusal(error) or error from None

@@ -19,14 +19,15 @@ class Batcher:
         self._queues: dict[object, tuple[deque[_Waiting], asyncio.Task[None]]] = {}
 
     def submit(self, batch: Batch) -> asyncio.Future[list[Any]]:
-        if batch.op not in self._queues:
+        key = batch.op, batch.scope
+        if key not in self._queues:
             queue = deque[_Waiting]()
-            self._queues[batch.op] = queue, asyncio.create_task(self._flush(batch.op, queue))
+            self._queues[key] = queue, asyncio.create_task(self._flush(*key, queue))
         future = asyncio.get_running_loop().create_future()
-        self._queues[batch.op][0].append((batch, future))
+        self._queues[key][0].append((batch, future))
         return future
 
-    async def _flush(self, op: Any, queue: deque[_Waiting]) -> None:
+    async def _flush(self, op: Any, scope: str | None, queue: deque[_Waiting]) -> None:
         try:
             while queue:
                 group: list[_Waiting] = []
@@ -38,7 +39,7 @@ class Batcher:
                     size += group[-1][0].size
                 await self._send(op, group, items)
         finally:
-            del self._queues[op]
+            del self._queues[op, scope]
 
     async def _send(self, op: Any, group: list[_Waiting], items: list[Any]) -> None:
         try:

@@ -40,12 +40,13 @@ class Transaction:
 class Batch:
     """Run `op(items)`, which returns a list as long as `items`. That list is the reply.
 
-    An async driver may put the items of several callers into one call.
+    An async driver may put the items of several callers into one call, if their `scope` is equal.
     """
 
     op: Callable[[list[Any]], Op[list[Any]]]
     items: list[Any]
     size: int = 0
+    scope: str | None = None
 
 
 MOST_ITEMS = 1_000

@@ -6,8 +6,7 @@ import time
 
 import psycopg
 
-from stepwell_postgres.errors import StaleEpoch
-from stepwell_postgres.io.address import unavailable
+from stepwell_postgres.io.address import refusal, unavailable
 
 log = logging.getLogger("stepwell")
 
@@ -29,8 +28,8 @@ class Retries:
 
     def pause_after(self, error: psycopg.Error) -> float:
         """Seconds until the next try. Raises if there is to be none."""
-        if error.sqlstate == "SW001":
-            raise StaleEpoch("the store's epoch has changed; open a new client or worker") from None
+        if ours := refusal(error):
+            raise ours from None
         lost = error.sqlstate is None and isinstance(error, psycopg.OperationalError)
         if not lost and not (error.sqlstate or "").startswith(_PASSING):
             raise error

@@ -3,188 +3,280 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterable
 from typing import Protocol
 
+import attrs
 import psycopg
 
 from stepwell.errors import DecodeError, InvalidValue
 from stepwell.graph.compiler import Program
+from stepwell.graph.graph import Graph
 from stepwell.machine import Disposition, Moment, Run, Task, decide, plan
-from stepwell.machine.commands import Advance, Message, Report
+from stepwell.machine.commands import Adopt, Advance, Report
+from stepwell.machine.messages import Message, Stop
+from stepwell.machine.plan import due
 from stepwell.machine.stored import LoadCost
-from stepwell.runtime.attempt import Attempt, Submit
+from stepwell.runtime.attempt import Attempt, Surroundings
+from stepwell.runtime.deploys import examine
 from stepwell.runtime.results import failed
 from stepwell.runtime.view import View
 from stepwell.times import SECOND
 from stepwell_postgres import hints
 from stepwell_postgres.commits import Entry, Verdict, entry_of
-from stepwell_postgres.identity import Clock
 from stepwell_postgres.loading import Reading
 
 log = logging.getLogger("stepwell")
 
 
-class Host(Protocol):
+@attrs.define
+class Grant:
+    """A run as a claim statement gave it. The lease lasts at least until `expires`."""
+
+    scope: str
+    id: str
+    fingerprint: str
+    inherited: bool
+    created_at: int
+    token: int
+    expires: float
+
+
+class Host(Surroundings, Protocol):
     """What a claim needs of its worker."""
 
-    clock: Clock
-    resources: object
-    submit: Submit
     draining: bool
 
+    @property
+    def programs(self) -> Iterable[Program]: ...
     def wants_room(self, claim: "Claim") -> bool: ...
-    def load(self, claim: "Claim") -> None: ...
-    def commit(self, claim: "Claim") -> None: ...
-    def snapshot(self, run: Run, text: str) -> None: ...
+    def load(self, claim: "Claim", /) -> None: ...
+    def commit(self, claim: "Claim", /) -> None: ...
+    def isolate(self, claim: "Claim", /) -> None: ...
+    def committed(self, claim: "Claim", moment: Moment, entry: Entry) -> None: ...
+    def keep_evidence(self, run: Run, report: Report, revision: int, token: int) -> None: ...
     def forget(self, claim: "Claim", released: Moment | None, has_mail: bool) -> None: ...
+
+
+@attrs.define
+class _Proposal:
+    moment: Moment
+    entry: Entry
+    used: int
+    """How many of the reports it took."""
+    release: bool
 
 
 class Claim:
     """Every event calls `proceed`, which asks for at most one load or commit at a time.
 
     Reports are kept until a moment that used them has committed, so a lost race or a lost reply
-    costs a new decision and never a new attempt.
+    costs a new decision and never a new attempt. With no `program`, the run is of a version that
+    this worker lacks: the loader finds its `graph`, and the claim adopts or suspends it.
     """
 
-    def __init__(
-        self, host: Host, program: Program, scope: str, id: str, token: int, expires: float
-    ) -> None:
-        self.host, self.program, self.token = host, program, token
-        self.key = hints.run_key(scope, id)
-        self.run, self.cost = Run(scope, id), LoadCost()
-        self.since, self.expires = time.monotonic(), expires
-        """The lease lasts at least until `expires`."""
-        self._view = View(program, None)
+    def __init__(self, host: Host, grant: Grant, program: Program | None) -> None:
+        self.host, self.grant, self.program = host, grant, program
+        self.graph: Graph | None = program.graph if program else None
+        self.key, self.since = hints.run_key(grant.scope, grant.id), time.monotonic()
+        self.run, self.cost = Run(grant.scope, grant.id), LoadCost()
+        self.gone = False
+        self._view: View | None = None
         self._attempts: dict[str, tuple[Attempt, asyncio.Task[None]]] = {}
         """By node, from the launch until the report is committed."""
         self._reports: list[Report] = []
-        self._messages: list[Message] = []
-        self._left_behind: int | None = None
-        self._proposal: tuple[Moment, Entry, int, bool] | None = None
+        self._next = Advance(self._reports, holder=grant.token, inherited=grant.inherited)
+        """All that the next moment must be told."""
+        self._adoption: tuple[Program, Adopt] | None = None
+        self._proposal: _Proposal | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._stale, self._busy, self._gone = True, False, False
+        self._stale, self._busy, self._has_news = True, False, grant.inherited
         self._setbacks = 0
 
     def proceed(self) -> None:
-        if self._busy or self._gone:
+        if self._busy or self.gone:
             return
-        host = self.host
+        host, run = self.host, self.run
         if self._stale:
             self._busy, self._stale = True, False
             host.load(self)
             return
-        if time.monotonic() < self.expires and not host.draining:
-            self._launch()
-        if self._reports or self._messages or not self._attempts:
-            self._busy = True
-            host.commit(self)
+        # A crash and a stop must be on the record before any node starts.
+        if self.program and not self._next.inherited and not self._stops():
+            self._launch(self.program)
+        if self._reports or self._has_news:
+            self._commit()
+        elif (
+            run.needs_isolation and not (run.hindrances or host.draining) and due(run, host.time())
+        ):
+            host.isolate(self)
+        elif not self._attempts or run.can_start_children:
+            self._commit()
+
+    def _commit(self) -> None:
+        self._busy = True
+        self.host.commit(self)
+
+    def _stops(self) -> int:
+        messages = self._next.messages
+        return sum(type(message.content) is Stop for message in messages) if messages else 0
 
     def hint(self) -> None:
         """Something has been stored for this run."""
         self._stale = True
         self.proceed()
 
-    def _launch(self) -> None:
-        now = self.host.clock.now()
-        for task in plan(self.program.graph, self.run, now):
-            if task.visit.node not in self._attempts:
-                self._start(task)
-        if self._attempts and len(self.run.visits) > 1:
+    def go_alone(self) -> None:
+        self._next.alone = True
+        self._decide_again()
+
+    def _decide_again(self) -> None:
+        self._has_news = True
+        self.proceed()
+
+    def _launch(self, program: Program) -> None:
+        host, run, now = self.host, self.run, self.host.time()
+        if run.closing:
+            for node, (attempt, _) in self._attempts.items():
+                if node in run.visits and not run.visits[node].must_finish:
+                    attempt.interrupt()
+        if time.monotonic() >= self.grant.expires:
+            return
+        for task in plan(program.graph, run, now, self.grant.token):
+            if task.visit.node not in self._attempts and (task.visit.permit or not host.draining):
+                self._start(program, task)
+        if self._attempts and len(run.visits) > 1:
             # A sibling's retry may fall due while the others run.
-            pauses = [v.retry_at - now for v in self.run.visits.values() if v.retry_at > now]
+            pauses = [v.retry_at - now for v in run.visits.values() if v.retry_at > now]
             if pauses:
                 self._after(min(pauses) / SECOND)
 
     def _after(self, seconds: float) -> None:
         if self._timer:
             self._timer.cancel()
-        self._timer = asyncio.get_running_loop().call_later(seconds, self.proceed)
+        self._timer = asyncio.get_running_loop().call_later(seconds + 0.001, self._decide_again)
 
-    def _start(self, task: Task) -> None:
-        host, node = self.host, task.visit.node
-        body = self.program.bodies[node]
-        attempt = Attempt(self.program, task, self._view, body, host.clock.now, host.resources)
-        self._attempts[node] = attempt, asyncio.create_task(self._attempt(attempt))
+    def _start(self, program: Program, task: Task) -> None:
+        if self._view is None:
+            self._view = View(program, self.run.state)
+        attempt = Attempt(self.host, program, task, self._view)
+        self._attempts[task.visit.node] = attempt, asyncio.create_task(self._attempt(attempt))
 
     async def _attempt(self, attempt: Attempt) -> None:
         try:
-            report = await attempt.run(self.host.submit)
+            report = await attempt.run()
         except Exception as error:
             self.give_up(error)
             return
-        if self._attempts.get(report.visit.node, (None,))[0] is attempt:
-            self._reports.append(report)
-            if not self._busy and len(self._attempts) == 1:
-                self._busy = True
-                self.host.commit(self)
-            else:
-                self.proceed()
+        if self._attempts.get(report.visit.node, (None,))[0] is not attempt:
+            attempt.tell_late(report)
+            return
+        self._reports.append(report)
+        if not self._busy:
+            self._commit()
 
     def loaded(self, reading: Reading | DecodeError | None) -> None:
         self._busy = False
         if isinstance(reading, DecodeError):
             self.give_up(reading)
-        elif reading is None or reading.run.ending:
+        elif reading is None or reading.loaded.run.ending:
             self.drop()
         else:
-            if reading.run.state is not self.run.state:
-                self._view = View(self.program, reading.run.state)
-            self.run, self.cost, self._messages = reading.run, reading.cost, reading.messages
-            self._left_behind = min([m.signal.at for m in reading.left_behind], default=None)
-            # Hints that came during the load can wait: the commit tells of any more mail.
-            self._stale = self._stale and not self._messages
+            self._take(reading.loaded.run, reading.messages)
+            self.cost, self._next.messages = reading.cost, reading.messages
+            self._next.left_behind = min([left.at for left in reading.loaded.inbox], default=None)
+            if reading.messages:
+                # Hints that came during the load can wait: the commit tells of any more mail.
+                self._stale, self._has_news = False, True
             self.proceed()
+
+    def _take(self, run: Run, inbox: list[Message]) -> None:
+        if run.state is not self.run.state:
+            self._view = None
+        self.run = run
+        if self._adoption and self._adoption[0].graph.fingerprint == run.fingerprint:
+            self._adopted(self._adoption[0])  # The reply to our commit was lost.
+        if self.program is None:
+            assert self.graph
+            found = examine(self.host.programs, self.graph, run, inbox)
+            self._next.mismatch = found if isinstance(found, str) else None
+            self._adoption = None if isinstance(found, str) else found
+
+    def _adopted(self, program: Program) -> None:
+        self.program, self.graph, self._adoption, self._view = program, program.graph, None, None
 
     def propose(self) -> Entry | None:
         """Decide now, as the batch leaves, so that the moment has all that has happened."""
-        if self._gone:
+        if self.gone:
             return None
-        host, graph, used = self.host, self.program.graph, len(self._reports)
         try:
-            advance = Advance(self._reports, self._messages, self._left_behind)
-            moment = decide(graph, self.run, advance, host.clock.now())
-            release = len(self._attempts) == used and (
-                moment.disposition is not Disposition.CONTINUE or host.wants_room(self)
-            )
-            entry = entry_of(graph, moment, self.token, release=release)
+            self._proposal = self._decide()
         except Exception as error:
             self.give_up(error)
             return None
-        self._proposal = moment, entry, used, release
-        return entry
+        self._has_news = False
+        return self._proposal.entry
+
+    def _decide(self) -> _Proposal:
+        host, graph, token, advance = self.host, self.graph, self.grant.token, self._next
+        assert graph
+        if self._adoption:
+            graph = self._adoption[0].graph
+            moment = decide(graph, self.run, self._adoption[1], host.time())
+            return _Proposal(moment, entry_of(graph, moment, token, False, self._stops()), 0, False)
+        used = len(self._reports)
+        advance.staying, advance.running = not host.wants_room(self), ()
+        if len(self._attempts) > used:
+            advance.running = self._attempts.keys() - {r.visit.node for r in self._reports}
+        moment = decide(graph, self.run, advance, host.time())
+        release = not advance.running and (
+            not advance.staying or moment.disposition is not Disposition.CONTINUE
+        )
+        if release and graph.once:
+            # Giving up an unused permit would make a certain outcome an unknown one.
+            release = not any(
+                task.visit.permit for task in plan(graph, moment.run, moment.at, token)
+            )
+        return _Proposal(
+            moment, entry_of(graph, moment, token, release, self._stops()), used, release
+        )
 
     def judged(self, verdict: Verdict | psycopg.Error, expires: float) -> None:
-        assert self._proposal
-        moment, entry, used, release = self._proposal
-        self._busy, self._proposal = False, None
+        proposal, self._proposal, self._busy = self._proposal, None, False
+        assert proposal
         if verdict == "ok" or verdict == "mail":
             self._stale |= verdict == "mail"
-            self._committed(moment, entry, used, release, expires)
-        elif verdict == "busy":
+            self.grant.expires = max(self.grant.expires, expires)
+            self._committed(proposal)
+            return
+        self._has_news = True
+        if verdict == "busy":
             self._setbacks += 1
             self._after(min(0.001 * 2 ** min(self._setbacks, 10), 0.25))
         elif verdict == "claim":
-            self.drop()
+            self.drop(doubtful=proposal.used)
         elif isinstance(verdict, psycopg.Error):
-            self._refused(verdict, used)
+            self._refused(verdict, proposal.used)
         else:
             self.hint()
 
-    def _committed(
-        self, moment: Moment, entry: Entry, used: int, release: bool, expires: float
-    ) -> None:
-        self.cost.add(entry.events)
-        if snapshot := self.cost.snapshot(moment.run):
-            self.host.snapshot(moment.run, snapshot)
-        for report in self._reports[:used]:
+    def _committed(self, proposal: _Proposal) -> None:
+        moment, advance = proposal.moment, self._next
+        for report in self._reports[: proposal.used]:
             self._attempts.pop(report.visit.node, None)
-        if release or moment.run.ending:
+        del self._reports[: proposal.used]
+        self.run, self._setbacks = moment.run, 0
+        self.host.committed(self, moment, proposal.entry)
+        if proposal.release or moment.run.ending:
             self.drop(moment)
             return
-        del self._reports[:used]
-        self._messages, self._left_behind, self._setbacks = [], None, 0
-        self.run, self._view = moment.run, self._view.after(moment.events, moment.run.state)
-        self.expires = max(self.expires, expires)
+        if self._adoption:
+            self._adopted(self._adoption[0])
+            self._has_news = True
+        else:
+            advance.messages, advance.left_behind, advance.inherited = (), None, False
+            advance.alone = advance.alone and self._has_news
+            self._view = self._view and self._view.after(moment.events, moment.run.state)
         self.proceed()
 
     def _refused(self, error: psycopg.Error, used: int) -> None:
@@ -200,11 +292,13 @@ class Claim:
             self.give_up(error)
 
     def abandon_attempts(self) -> None:
-        """Stop waiting for the nodes that have not reported."""
-        for node in self._attempts.keys() - {report.visit.node for report in self._reports}:
-            attempt, task = self._attempts.pop(node)
-            attempt.abandon()
-            task.cancel()
+        """Stop waiting for the nodes that have not reported. A once-effect is left to finish."""
+        unreported = self._attempts.keys() - {report.visit.node for report in self._reports}
+        for node in unreported:
+            attempt, _ = self._attempts.pop(node)
+            if not attempt.task.visit.permit:
+                attempt.interrupt()
+        self._next.abandoned = {*self._next.abandoned, *unreported}
 
     def lost(self) -> None:
         """A renewal found the claim gone. A commit under way may have released it."""
@@ -216,12 +310,17 @@ class Claim:
         log.error("run %r in scope %r cannot go on", self.run.id, self.run.scope, exc_info=error)
         self.drop()
 
-    def drop(self, released: Moment | None = None) -> None:
-        if self._gone:
+    def drop(self, released: Moment | None = None, doubtful: int = 0) -> None:
+        """The first `doubtful` reports were in a moment that may have committed unheard."""
+        if self.gone:
             return
-        self._gone = True
+        self.gone = True
         if self._attempts:
             self.abandon_attempts()
+        for number, report in enumerate(self._reports):
+            if report.visit.permit:
+                revision = self.run.revision + 1 if number < doubtful else 0
+                self.host.keep_evidence(self.run, report, revision, self.grant.token)
         if self._timer:
             self._timer.cancel()
         self.host.forget(self, released, self._stale)

@@ -7,10 +7,11 @@ from collections.abc import Callable, Collection
 
 from stepwell.times import SECOND
 from stepwell.values.text import dumps
+from stepwell_postgres import hints
 from stepwell_postgres.identity import Identity, new_token
 from stepwell_postgres.io.driver import AsyncDriver
 from stepwell_postgres.io.requests import call
-from stepwell_postgres.worker.claim import Claim
+from stepwell_postgres.worker.claim import Claim, Grant
 from stepwell_postgres.worker.options import Options
 
 _MOST_AT_ONCE = 500
@@ -22,15 +23,18 @@ class Claimer:
         options: Options,
         driver: AsyncDriver,
         identity: Identity,
+        worker: int,
         held: Collection[Claim],
-        hold: Callable[[str, str, str, int, float], None],
+        hold: Callable[[Grant], None],
+        hint: Callable[[str], object],
     ) -> None:
         self._options, self._driver, self._identity = options, driver, identity
-        self._held, self._hold = held, hold
+        self._worker, self._held, self._hold, self._hint = worker, held, hold, hint
+        self._turn = asyncio.Lock()
         self._fingerprints = dumps(list(options.programs))
         self._wanted = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
-        self._next_sweep = 0.0
+        self._next_sweep = self._next_examination = 0.0
         self._misses = 0
         self._stopped = self._hinted = False
         self.backlog = False
@@ -42,8 +46,13 @@ class Claimer:
 
     async def serve(self) -> None:
         while not self._stopped:
-            await self.claim()
+            async with self._turn:
+                await self.claim()
             await self._wanted.wait()
+
+    def paused(self) -> asyncio.Lock:
+        """While this is held, nothing is claimed."""
+        return self._turn
 
     def stop(self) -> None:
         """A claim under way still ends: cancelled, it would strand its runs for a lease."""
@@ -77,8 +86,9 @@ class Claimer:
         self._timer, sweep = None, began >= self._next_sweep
         if sweep:
             self._next_sweep = began + options.poll / 2
+        examiner = self._worker if began >= self._next_examination else None
         # After an outage our own leases may have lapsed, with their nodes still running.
-        own = list({claim.token for claim in self._held})
+        own = list({claim.grant.token for claim in self._held})
         limit = min(self.room, _MOST_AT_ONCE)
         arguments = (
             self._fingerprints,
@@ -87,11 +97,16 @@ class Claimer:
             limit,
             f"{{{dumps(own)[1:-1]}}}",
         )
-        query = call("claim_runs", self._identity.epoch, *arguments, sweep)
-        [[(now, runs, next_due)]] = await self._driver.reply_to(query)
+        query = call("claim_runs", self._identity.epoch, *arguments, sweep, examiner)
+        [[(now, runs, next_due, stopped)]] = await self._driver.reply_to(query)
         self._identity.clock.observe(now)
-        for scope, id, fingerprint in runs:
-            self._hold(scope, id, fingerprint, token, began + options.lease)
+        grants = [Grant(*run, token, began + options.lease) for run in runs]  # type: ignore[call-arg]
+        for grant in grants:
+            self._hold(grant)
+        for scope, id in stopped or ():  # In case their hints were lost.
+            self._hint(hints.run_key(scope, id))
+        if examiner and all(grant.fingerprint in options.programs for grant in grants):
+            self._next_examination = began + options.poll / 2
 
         wait = math.inf if next_due is None else (next_due - now) / SECOND
         # A hint may have come since the statement began.

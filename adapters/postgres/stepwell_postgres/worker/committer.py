@@ -5,11 +5,13 @@ import time
 from collections import deque
 from collections.abc import Collection
 
+from stepwell.errors import DecodeError
+from stepwell.graph.graph import Graph
 from stepwell_postgres.commits import Entry, commit_apart
-from stepwell_postgres.identity import Identity
 from stepwell_postgres.io.driver import AsyncDriver
 from stepwell_postgres.io.requests import MOST_BYTES, MOST_ITEMS
 from stepwell_postgres.loading import read_runs
+from stepwell_postgres.store import PostgresStore
 from stepwell_postgres.worker.claim import Claim
 from stepwell_postgres.worker.options import Options
 
@@ -37,8 +39,14 @@ class Queue:
 
 
 async def serve_commits(
-    queue: Queue, held: Collection[Claim], driver: AsyncDriver, identity: Identity, options: Options
+    queue: Queue,
+    held: Collection[Claim],
+    callees: dict[str, Graph],
+    driver: AsyncDriver,
+    store: PostgresStore,
+    options: Options,
 ) -> None:
+    """`callees` are flows that must be stored before any child of theirs."""
     while True:
         await queue.wait()
         claims: list[Claim] = []
@@ -50,20 +58,27 @@ async def serve_commits(
             if entry := claim.propose():
                 claims.append(claim)
                 entries.append(entry)
-                size += len(entry.events)
+                size += len(entry.events) + sum([len(text) for _, text in entry.deliveries])
+        for graph in list(callees.values()):
+            await driver.run(store.register(graph))
+            callees.pop(graph.fingerprint, None)
         if entries:
             # `commit_moments` extends any lease that has less than this left.
             expires = time.monotonic() + 0.75 * options.lease
-            verdicts = await driver.run(commit_apart(identity, options.lease_micros, entries))
+            verdicts = await driver.run(commit_apart(store.identity, options.lease_micros, entries))
             for claim, verdict in zip(claims, verdicts, strict=True):
                 claim.judged(verdict, expires)
 
 
-async def serve_loads(queue: Queue, driver: AsyncDriver) -> None:
+async def serve_loads(queue: Queue, driver: AsyncDriver, store: PostgresStore) -> None:
     while True:
         await queue.wait()
         claims = [queue.claims.popleft() for _ in range(min(len(queue.claims), MOST_ITEMS))]
         known = [(claim.run, claim.cost) for claim in claims]
-        readings = await driver.run(read_runs(known, inbox_bytes=MOST_BYTES))
+        readings = await driver.run(read_runs(store.identity, known))
         for claim, reading in zip(claims, readings, strict=True):
-            claim.loaded(reading)
+            try:
+                claim.graph = claim.graph or await driver.run(store.graph(claim.grant.fingerprint))
+                claim.loaded(reading)
+            except DecodeError as error:
+                claim.give_up(error)

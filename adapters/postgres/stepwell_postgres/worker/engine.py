@@ -3,24 +3,33 @@
 import asyncio
 import contextlib
 import logging
+import os
+import socket
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
-from stepwell.machine import Moment, Run
-from stepwell.machine.stored import SNAPSHOT_FORMAT
-from stepwell.runtime.attempt import Submit
+from stepwell.graph.compiler import Program
+from stepwell.graph.graph import Graph
+from stepwell.graph.parts import Body
+from stepwell.machine import Moment, Task
+from stepwell.machine.commands import Report
 from stepwell.runtime.threads import Threads
 from stepwell.times import SECOND
+from stepwell.values.text import dumps
 from stepwell_postgres import hints
-from stepwell_postgres.identity import identify
+from stepwell_postgres.commits import Entry
+from stepwell_postgres.identity import identify, new_token
 from stepwell_postgres.io.driver import AsyncDriver, end_tasks
 from stepwell_postgres.io.requests import Query, call
-from stepwell_postgres.store import register
+from stepwell_postgres.store import PostgresStore, register
 from stepwell_postgres.worker import committer
-from stepwell_postgres.worker.claim import Claim
+from stepwell_postgres.worker.chores import Chores
+from stepwell_postgres.worker.claim import Claim, Grant
 from stepwell_postgres.worker.claimer import Claimer
+from stepwell_postgres.worker.isolation import Isolation
 from stepwell_postgres.worker.options import Options
+from stepwell_postgres.worker.parents import Parents
 from stepwell_postgres.worker.renewer import Renewer
 
 log = logging.getLogger("stepwell")
@@ -30,7 +39,10 @@ _BUDGET = 1.0
 
 
 class Engine:
-    """`on_failure` is called if the worker cannot go on. `close` then raises the reason."""
+    """The `Host` of its claims.
+
+    `on_failure` is called if the worker cannot go on. `close` then raises the reason.
+    """
 
     def __init__(
         self, options: Options, on_failure: Callable[[], None], *, by_hand: bool = False
@@ -40,7 +52,9 @@ class Engine:
         silence = max(options.lease, 5)
         self._driver = AsyncDriver(options.address, options.connections, patience, silence)
         self._threads = Threads()
-        self.submit: Submit = options.executor.submit if options.executor else self._threads.submit
+        self.submit: Callable[[Callable[[], object]], object] = (
+            options.executor.submit if options.executor else self._threads.submit
+        )
         self.resources = options.resources
         self.draining = False
         self._held: set[Claim] = set()
@@ -49,10 +63,13 @@ class Engine:
         self._loads, self._commits = committer.Queue(), committer.Queue()
         self.load: Callable[[Claim], None] = self._loads.add
         self.commit: Callable[[Claim], None] = self._commits.add
-        self._due_hints = {hints.due(fingerprint) for fingerprint in options.programs}
-        self._unsent_hints: set[str] = set()
-        self._unsaved: dict[tuple[str, str], Query] = {}
-        self._chores: asyncio.Task[None] | None = None
+        self._due_hints = {hints.due(fingerprint) for fingerprint in options.programs} | {
+            hints.ANY_DUE
+        }
+        self._id = new_token()
+        self._signature = f"{hints.FROM}{self._id:x}"
+        self._callees: dict[str, Graph] = {}
+        self._parents = Parents()
         self._tasks: set[asyncio.Task[None]] = set()
         self._claiming: asyncio.Task[None] | None = None
         self._listener: hints.Listener | None = None
@@ -60,21 +77,33 @@ class Engine:
 
     async def open(self) -> None:
         options, driver = self._options, self._driver
-        self._identity = identity = await driver.first_contact(identify(options.address.schema))
-        self.clock = identity.clock
+        store = PostgresStore()
+        store.identity = identity = await driver.first_contact(
+            identify(options.address.schema, options.store)
+        )
+        self.time = identity.clock.now
+        name, fingerprints = f"{socket.gethostname()}:{os.getpid()}", dumps(list(options.programs))
         try:
-            for program in options.programs.values():
+            for program in self.programs:
                 await driver.reply_to(register(program.graph, serving=True))
+            arguments = self._id, name, fingerprints, options.lease_micros
+            await driver.reply_to(call("register_worker", identity.epoch, *arguments))
         except BaseException:
             await driver.close()
             raise
-        self._claimer = Claimer(options, driver, identity, self._held, self._hold)
-        self._renewer = Renewer(options, identity, self._held)
-        self._spawn(committer.serve_loads(self._loads, driver))
+        held = self._held
+        self._claimer = Claimer(options, driver, identity, self._id, held, self._hold, self._hint)
+        self._renewer = Renewer(options, identity, self._id, held)
+        self._chores = Chores(driver, identity, self._signature, self._spawn)
+        isolation = Isolation(held, self._claimer, min(options.lease, 5))
+        self.isolate, self.keep_evidence = isolation.add, self._chores.keep_evidence
+        self._spawn(isolation.serve())
+        self._spawn(committer.serve_loads(self._loads, driver, store))
         for _ in range(committer.LANES):
-            self._spawn(
-                committer.serve_commits(self._commits, self._held, driver, identity, options)
+            lane = committer.serve_commits(
+                self._commits, held, self._callees, driver, store, options
             )
+            self._spawn(lane)
         if not self._by_hand:
             self._claiming = self._spawn(self._claimer.serve())
             self._listener = hints.Listener(
@@ -90,26 +119,35 @@ class Engine:
         began, grace = time.monotonic(), self._options.grace
         self.draining = True
         self._claimer.stop()
+        for claim in list(self._held):
+            claim.proceed()
         try:
             # Nodes get most of the grace period. The rest is for handing back their runs.
             await self._drain(began + grace - min(grace / 4, 2))
             for claim in list(self._held):
                 claim.abandon_attempts()
                 claim.proceed()
-            await self._drain(max(began + grace - min(grace / 8, 1), time.monotonic() + 0.1))
+            leaving = self._spawn(self._leave())
+            await self._drain(
+                max(began + grace - min(grace / 8, 1), time.monotonic() + 0.1), leaving
+            )
         finally:
             await self._shut_down()
         if self._failure:
             raise self._failure
 
-    async def _drain(self, deadline: float) -> None:
+    async def _leave(self) -> None:
+        sql = "delete from {schema}.workers where id = %s returning id"
+        await self._driver.reply_to(Query(sql, (self._id,), best_effort=True))
+
+    async def _drain(self, deadline: float, *tasks: asyncio.Task[None]) -> None:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(deadline - time.monotonic()):
                 if self._claiming:
                     await asyncio.wait([self._claiming])
                 await self._until_idle()
-                if self._chores:
-                    await asyncio.wait([self._chores])
+                for task in filter(None, [self._chores.task, *tasks]):
+                    await asyncio.wait([task])
 
     async def _until_idle(self) -> None:
         while self._held and not self._failure:
@@ -117,6 +155,7 @@ class Engine:
             await self._idle.wait()
 
     async def _shut_down(self) -> None:
+        self._chores.closed = True
         self._drop_all()
         self._renewer.close()
         self._threads.close()
@@ -151,22 +190,54 @@ class Engine:
     def _hear(self, heard: list[str] | None) -> None:
         if heard is None:
             self._claimer.sweep_soon()
-        for hint in heard or ():
+        elif self._signature not in heard[:1]:
+            self._heed(heard)
+
+    def _heed(self, heard: Iterable[str]) -> None:
+        for hint in heard:
             if hint in self._due_hints:
                 self._claimer.due_in(0)
-            elif hint[0] == hints.MAIL:
-                if claim := self._by_key.get(hint[1:]):
-                    claim.hint()
-                else:
-                    self._claimer.sweep_soon()
+            elif hint[0] == hints.MAIL and not self._hint(hint[1:]):
+                self._claimer.sweep_soon()
 
-    def _hold(self, scope: str, id: str, fingerprint: str, token: int, expires: float) -> None:
+    def _hint(self, key: str) -> bool:
+        if claim := self._by_key.get(key):
+            claim.hint()
+        return claim is not None
+
+    def _hold(self, grant: Grant) -> None:
         if self._failure:
             return
-        claim = Claim(self, self._options.programs[fingerprint], scope, id, token, expires)
+        claim = Claim(self, grant, self._options.programs.get(grant.fingerprint))
+        if folded := self._parents.take(grant):
+            claim.run, claim.cost = folded
         self._held.add(claim)
         self._by_key[claim.key] = claim
         claim.proceed()
+
+    @property
+    def programs(self) -> Iterable[Program]:
+        return self._options.programs.values()
+
+    def body(self, program: Program, node: str, *, undo: bool) -> Body | None:
+        return (program.undos if undo else program.bodies).get(node)
+
+    def callee(self, program: Program) -> Program:
+        if program.graph.fingerprint not in self._options.programs:
+            self._callees[program.graph.fingerprint] = program.graph
+        return program
+
+    def late(self, task: Task, report: Report) -> None:
+        self._chores.keep_evidence(task.run, report)
+
+    def committed(self, claim: Claim, moment: Moment, entry: Entry) -> None:
+        claim.cost.add(entry.events)
+        if snapshot := claim.cost.snapshot(moment.run):
+            self._chores.snapshot(moment.run, snapshot)
+        if entry.hints:
+            self._heed(entry.hints)
+            for hint in entry.hints:
+                self._chores.announce(hint)
 
     def wants_room(self, claim: Claim) -> bool:
         crowded = self._by_hand or (self._claimer.backlog and self._claimer.room <= 0)
@@ -182,36 +253,12 @@ class Engine:
         if released is None:
             return
         if released.run.ending:
-            self._announce(hints.ENDED + claim.key)
+            self._chores.announce(hints.ENDED + claim.key)
             return
+        self._parents.keep(claim)
         if has_mail:
             self._claimer.sweep_soon()
         if (wake_time := released.run.wake_time()) is not None:
-            self._claimer.due_in((wake_time - self.clock.now()) / SECOND)
+            self._claimer.due_in((wake_time - self.time()) / SECOND)
             if wake_time <= released.at:
-                self._announce(hints.due(released.run.fingerprint))
-
-    def snapshot(self, run: Run, text: str) -> None:
-        arguments = run.scope, run.id, run.revision, SNAPSHOT_FORMAT, text
-        query = self._unsaved[run.scope, run.id] = call(
-            "save_snapshot", self._identity.epoch, *arguments
-        )
-        query.best_effort = True
-        self._do_chores()
-
-    def _announce(self, hint: str) -> None:
-        self._unsent_hints.add(hint)
-        self._do_chores()
-
-    def _do_chores(self) -> None:
-        if self._chores is None:
-            self._chores = self._spawn(self._send_hints_and_snapshots())
-
-    async def _send_hints_and_snapshots(self) -> None:
-        """Both follow a commit, and either may be lost."""
-        while self._unsent_hints or self._unsaved:
-            unsent, self._unsent_hints = self._unsent_hints, set()
-            await self._driver.run(hints.announce(self._identity.channel, unsent))
-            if self._unsaved:
-                await self._driver.reply_to(self._unsaved.popitem()[1])
-        self._chores = None
+                self._chores.announce(hints.due(released.run.fingerprint))

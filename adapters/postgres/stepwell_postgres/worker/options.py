@@ -6,12 +6,14 @@ import attrs
 
 from stepwell.graph.compiler import Program
 from stepwell.times import SECOND
+from stepwell_postgres.identity import StoreOptions
 from stepwell_postgres.io.address import Address
 
 
 @attrs.frozen(kw_only=True)
 class Options:
     address: Address
+    store: StoreOptions | None
     listen: str = attrs.field(repr=False)
     programs: dict[str, Program]
     resources: object

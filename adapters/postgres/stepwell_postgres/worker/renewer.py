@@ -1,4 +1,4 @@
-"""Renews leases, on a thread and a connection of its own.
+"""Renews leases and the worker's registration, on a thread and a connection of its own.
 
 So a node that blocks the event loop, or a long commit, costs no run its claim.
 """
@@ -21,8 +21,9 @@ log = logging.getLogger("stepwell")
 
 
 class Renewer:
-    def __init__(self, options: Options, identity: Identity, held: set[Claim]) -> None:
+    def __init__(self, options: Options, identity: Identity, worker: int, held: set[Claim]) -> None:
         self._options, self._identity, self._held = options, identity, held
+        self._worker = worker
         self._loop = asyncio.get_running_loop()
         self._driver = Driver(options.address, 1, patience=options.lease / 8)
         self._closed = threading.Event()
@@ -35,11 +36,11 @@ class Renewer:
         lease = self._options.lease
         while not self._closed.wait(lease / 8):
             soon = time.monotonic() + 0.65 * lease
-            claims = [claim for claim in self._held.copy() if claim.expires < soon]
+            claims = [claim for claim in self._held.copy() if claim.grant.expires < soon]
             try:
                 # The event loop meets the same errors, and reports them.
                 with contextlib.suppress(StepwellError):
-                    for start in range(0, len(claims), MOST_ITEMS):
+                    for start in range(0, len(claims) or 1, MOST_ITEMS):
                         self._renew(claims[start : start + MOST_ITEMS])
             except Exception:
                 if not self._closed.is_set():
@@ -47,13 +48,17 @@ class Renewer:
         self._driver.close()
 
     def _renew(self, claims: list[Claim]) -> None:
-        batch = dumps([{"scope": c.run.scope, "id": c.run.id, "token": c.token} for c in claims])
+        batch = dumps(
+            [{"scope": c.run.scope, "id": c.run.id, "token": c.grant.token} for c in claims]
+        )
         expires = time.monotonic() + self._options.lease
-        query = call("renew_claims", self._identity.epoch, self._options.lease_micros, batch)
+        query = call(
+            "renew_claims", self._identity.epoch, self._worker, self._options.lease_micros, batch
+        )
         for number, renewed in self._driver.reply_to(query):
             claim = claims[number - 1]
             if renewed:
-                lapsed, claim.expires = claim.expires < time.monotonic(), expires
+                lapsed, claim.grant.expires = claim.grant.expires < time.monotonic(), expires
                 if lapsed:
                     self._loop.call_soon_threadsafe(claim.proceed)
             else:

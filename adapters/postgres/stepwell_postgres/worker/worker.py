@@ -8,9 +8,10 @@ from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import Any, Self
 
 from stepwell.errors import InvalidArgument
-from stepwell.graph.flow import Flow, programs
+from stepwell.graph.flow import Definition, programs
 from stepwell.limits import check_count
 from stepwell.times import Duration, seconds
+from stepwell_postgres.identity import StoreOptions
 from stepwell_postgres.io.address import DEFAULT_SCHEMA, Address, to_conninfo
 from stepwell_postgres.io.loop_thread import LoopThread
 from stepwell_postgres.worker.engine import Engine
@@ -32,7 +33,7 @@ class Worker:
     def __init__(
         self,
         url: str,
-        flows: Sequence[Flow[Any, Any]],
+        flows: Sequence[Definition[Any, Any]],
         *,
         resources: object = None,
         concurrency: int = 100,
@@ -40,6 +41,7 @@ class Worker:
         executor: Executor | None = None,
         grace: Duration = 25.0,
         schema: str = DEFAULT_SCHEMA,
+        options: StoreOptions | None = None,
         connections: int = 4,
         poll: Duration = 1.0,
         listen_url: str | None = None,
@@ -48,6 +50,7 @@ class Worker:
             raise InvalidArgument("executor= must run threads; for more cores, run more workers")
         self._options = Options(
             address=Address(url, schema),
+            store=options,
             listen=to_conninfo(listen_url or url),
             programs=programs(flows),
             resources=resources,
@@ -91,13 +94,14 @@ class Worker:
         """Work until SIGTERM, SIGINT or `stop()`, then drain. A second signal acts as usual."""
         in_main = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGTERM, signal.SIGINT) if in_main else ()
+        received: list[int] = []
         with self, contextlib.ExitStack() as handlers:
             for number in numbers:
-                earlier = signal.signal(
-                    number, lambda *_: threading.Thread(target=self.stop).start()
-                )
+                earlier = signal.signal(number, lambda number, _: received.append(number))
                 handlers.callback(signal.signal, number, earlier)
-            self._stop.wait()
+            # A signal that another thread receives does not end a wait of this one.
+            while not received and not self._stop.wait(0.05):
+                pass
         self._stop.clear()
 
     def stop(self) -> None:

@@ -1,0 +1,191 @@
+"""`Admin`: the store's identity, its roles, and commands over many runs."""
+
+import uuid
+from datetime import datetime, timedelta
+from typing import Literal, Self
+
+import attrs
+
+from stepwell.errors import InvalidArgument
+from stepwell.limits import check_id, check_reason
+from stepwell.machine.events import Event, Released, Suspended
+from stepwell.machine.run import Hindrance
+from stepwell.machine.stored import EVENT_FORMAT, dump_events
+from stepwell.runtime.store import Op
+from stepwell.times import Duration, seconds, to_datetime
+from stepwell_postgres import hints
+from stepwell_postgres.identity import Identity, StoreOptions, identify
+from stepwell_postgres.io.address import DEFAULT_SCHEMA, Address
+from stepwell_postgres.io.driver import Driver
+from stepwell_postgres.io.requests import MOST_ITEMS, Transaction, call
+from stepwell_postgres.schema import migrations
+
+_BulkHold = Literal["epoch_rotated", "scope_disabled", "operator"]
+
+
+@attrs.frozen
+class LiveWorker:
+    """`name` is its host and process id. `flows` maps each of its fingerprints to a name."""
+
+    name: str
+    started_at: datetime
+    flows: dict[str, str]
+
+
+@attrs.frozen
+class StoreStatus:
+    """`backlog` counts the runs that are due and that no worker holds; the oldest sets the age."""
+
+    schema: str
+    migration: str
+    store_id: uuid.UUID
+    epoch: uuid.UUID
+    workers: tuple[LiveWorker, ...]
+    backlog: int
+    backlog_age: timedelta
+    suspended: int
+
+
+class Admin:
+    """An operator's commands. All but `status` and `release` need the schema's owner."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        schema: str = DEFAULT_SCHEMA,
+        options: StoreOptions | None = None,
+        patience: Duration = 60.0,
+    ) -> None:
+        self._driver = Driver(Address(url, schema), 1, seconds("patience", patience, zero=True))
+        self._identity = self._driver.first_contact(identify(schema, options))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Close the connection."""
+        self._driver.close()
+
+    def status(self) -> StoreStatus:
+        """The store's identity, its live workers and its backlog."""
+        identity = self._identity
+        rows = self._driver.reply_to(call("read_status", identity.epoch))
+        [(now, backlog, oldest, suspended, workers)] = rows
+        return StoreStatus(
+            schema=self._driver.address.schema,
+            migration=migrations()[-1].name,
+            store_id=identity.store,
+            epoch=identity.epoch,
+            workers=tuple(LiveWorker(name, to_datetime(at), flows) for name, at, flows in workers),
+            backlog=backlog,
+            backlog_age=timedelta(microseconds=now - (oldest or now)),
+            suspended=suspended,
+        )
+
+    def rotate_epoch(self, reason: str, *, actor: str | None = None) -> uuid.UUID:
+        """After a restore: shut out all open clients and workers, and hold every unfinished run.
+
+        It is one transaction, and the store is closed while it lasts. Returns the new epoch.
+        """
+        old, new = self._identity, attrs.evolve(self._identity, epoch=uuid.uuid4())
+        event = self._suspension("epoch_rotated", reason, actor)
+
+        def rotate() -> Op[None]:
+            [(rotated,)] = yield call("rotate_epoch", old.epoch, new.epoch)
+            if rotated:
+                yield from _append_to_all(new, None, "epoch_rotated", event)
+
+        self._driver.reply_to(Transaction(rotate))
+        self._identity = new
+        return new.epoch
+
+    def release(
+        self,
+        code: _BulkHold = "epoch_rotated",
+        *,
+        scope: str | None = None,
+        reason: str | None = None,
+        actor: str | None = None,
+    ) -> int:
+        """Release the runs that are suspended as `code`, in all scopes or one. Returns how many.
+
+        Disabled scopes are passed over, and a run's other reasons for suspension stay.
+        """
+        if code not in ("epoch_rotated", "scope_disabled", "operator"):
+            raise InvalidArgument(f"runs that are suspended as {code!r} are not released in bulk")
+        scope = None if scope is None else check_id("a scope", scope)
+        event = Released((code,), check_reason(reason), _actor(actor))
+        count = self._driver.run(_append_to_all(self._identity, scope, code, event))
+        self._driver.run(hints.announce(self._identity.channel, [hints.ANY_DUE]))
+        return count
+
+    def disable_scope(self, scope: str, reason: str = "", *, actor: str | None = None) -> int:
+        """Refuse the scope's commands and suspend its unfinished runs. Returns how many.
+
+        Reads still work. If this is interrupted, call it again.
+        """
+        identity, event = self._identity, self._suspension("scope_disabled", reason, actor)
+        self._driver.reply_to(
+            call("set_scope_disabled", identity.epoch, check_id("a scope", scope), True)
+        )
+        total = 0
+        # Until it is held, a run may still start children.
+        while count := self._driver.run(_append_to_all(identity, scope, "scope_disabled", event)):
+            total += count
+        return total
+
+    def enable_scope(self, scope: str) -> None:
+        """Take the scope's commands again. Its runs stay suspended until they are released."""
+        epoch = self._identity.epoch
+        self._driver.reply_to(call("set_scope_disabled", epoch, check_id("a scope", scope), False))
+
+    def grant(
+        self, role: str, *, scope: str | None = None, all_scopes: bool = False, worker: bool = False
+    ) -> None:
+        """Let an existing role be a client of one `scope` or of `all_scopes`, or be a `worker`.
+
+        A worker has all scopes. This replaces the role's earlier grant, and gives no DDL rights.
+        """
+        if (scope is not None) + bool(all_scopes) + bool(worker) != 1:
+            raise InvalidArgument(
+                "grant takes exactly one of scope=, all_scopes=True and worker=True"
+            )
+        scope = None if scope is None else check_id("a scope", scope)
+        query = call("grant_role", _role(role), scope, bool(worker))
+        [(obstacle,)] = self._driver.reply_to(query)
+        if obstacle:
+            raise InvalidArgument(f"role {role!r} cannot be granted anything: it {obstacle}")
+
+    def revoke(self, role: str) -> None:
+        """Take back all that `grant` gave the role."""
+        self._driver.reply_to(call("revoke_role", _role(role)))
+
+    def _suspension(self, code: _BulkHold, reason: str, actor: str | None) -> Suspended:
+        now = self._identity.clock.now()
+        return Suspended(Hindrance(code, check_reason(reason) or code, now, _actor(actor)))
+
+
+def _actor(actor: str | None) -> str | None:
+    return None if actor is None else check_id("an actor", actor)
+
+
+def _role(role: str) -> str:
+    # PostgreSQL would cut a longer name short, and so take it for another's.
+    if len(check_id("a role", role).encode()) > 63:
+        raise InvalidArgument(f"role {role!r} is longer than PostgreSQL's 63 bytes")
+    return role
+
+
+def _append_to_all(identity: Identity, scope: str | None, code: str, event: Event) -> Op[int]:
+    """These events need neither a run's flow nor its fold, so SQL can append them in batches."""
+    common = identity.epoch, scope, code, isinstance(event, Suspended), EVENT_FORMAT
+    total, last = 0, [scope or "", ""]
+    while True:
+        [(*last, count)] = yield call("hold_runs", *common, dump_events([event]), MOST_ITEMS, *last)
+        if not count:
+            return total
+        total += count

@@ -1,0 +1,60 @@
+"""What follows a commit without holding it up: hints, snapshots and evidence."""
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from stepwell.machine import Run
+from stepwell.machine.commands import Report
+from stepwell.machine.stored import SNAPSHOT_FORMAT, dump_result
+from stepwell_postgres import hints
+from stepwell_postgres.identity import Identity
+from stepwell_postgres.io.driver import AsyncDriver
+from stepwell_postgres.io.requests import Query, call
+
+
+class Chores:
+    def __init__(
+        self,
+        driver: AsyncDriver,
+        identity: Identity,
+        signature: str,
+        spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
+    ) -> None:
+        self._driver, self._identity = driver, identity
+        self._signature, self._spawn = signature, spawn
+        self._hints: set[str] = set()
+        self._queries: dict[object, Query] = {}
+        self.task: asyncio.Task[None] | None = None
+        self.closed = False
+
+    def announce(self, hint: str) -> None:
+        self._hints.add(hint)
+        self._begin()
+
+    def snapshot(self, run: Run, text: str) -> None:
+        arguments = run.scope, run.id, run.revision, SNAPSHOT_FORMAT, text
+        query = self._queries[run.scope, run.id] = call(
+            "save_snapshot", self._identity.epoch, *arguments
+        )
+        query.best_effort = True
+        self._begin()
+
+    def keep_evidence(self, run: Run, report: Report, revision: int = 0, token: int = 0) -> None:
+        visit = report.visit
+        key = run.scope, run.id, visit.number, visit.attempt
+        rest = visit.node, dump_result(report.result), revision, token
+        self._queries[key] = call("keep_evidence", self._identity.epoch, *key, *rest)
+        self._begin()
+
+    def _begin(self) -> None:
+        if self.task is None and not self.closed:
+            self.task = self._spawn(self._work())
+
+    async def _work(self) -> None:
+        while self._hints or self._queries:
+            unsent, self._hints = self._hints, set()
+            await self._driver.run(hints.announce(self._identity.channel, unsent, self._signature))
+            if self._queries:
+                await self._driver.reply_to(self._queries.pop(next(iter(self._queries))))
+        self.task = None

@@ -1,0 +1,103 @@
+-- Row-level security, and the roles that it binds. Every function runs with its caller's rights.
+
+-- A role with no scope has them all. By name, so that it survives a dump and restore.
+create table grants (
+    role name primary key,
+    scope text collate "C",
+    worker boolean not null
+);
+
+-- A row is visible if the role may see its scope and the transaction has entered no other. The
+-- owner may see all; unless security is forced, it is not even bound by the scope that it enters.
+-- Each subquery runs once a statement.
+do $$
+declare
+    v_table text;
+    v_is_owner text := $is$
+        (select pg_has_role(relowner, 'usage') from pg_catalog.pg_class where oid = 'store'::regclass)
+    $is$;
+begin
+    alter table grants enable row level security;
+    execute format('create policy stepwell_scope on grants using (role = current_user or %s)', v_is_owner);
+    foreach v_table in array
+        array['runs', 'moments', 'snapshots', 'inbox', 'receipts', 'evidence', 'disabled_scopes']
+    loop
+        execute format('alter table %I enable row level security', v_table);
+        execute format($policy$
+            create policy stepwell_scope on %I using (
+                (
+                    scope = (select g.scope from grants g where g.role = current_user)
+                    or exists (select from grants g where g.role = current_user and g.scope is null)
+                    or %s
+                )
+                and scope = coalesce(
+                    (select nullif(current_setting('stepwell.scope', true), '')), scope
+                )
+            )
+        $policy$, v_table, v_is_owner);
+    end loop;
+end $$;
+
+create function force_row_security(p_force boolean) returns void
+language plpgsql set search_path from current as $$
+declare
+    v_table regclass;
+begin
+    for v_table in
+        select c.oid from pg_class c join pg_policy p on p.polrelid = c.oid
+        where c.relnamespace = (select relnamespace from pg_class where oid = 'store'::regclass)
+            and p.polname = 'stepwell_scope' and c.relforcerowsecurity <> p_force
+    loop
+        execute format(
+            'alter table %s %s force row level security', v_table, case when not p_force then 'no' end
+        );
+    end loop;
+end $$;
+
+create function revoke_role(p_role name) returns void
+language plpgsql set search_path from current as $$
+begin
+    delete from grants where role = p_role;
+    if found and exists (select from pg_roles where rolname = p_role) then
+        execute format(
+            'revoke all on store, flows, workers, runs, moments, snapshots, inbox, receipts, '
+            'evidence, disabled_scopes, grants, stepwell_migrations from %I', p_role
+        );
+        execute format('revoke usage on schema %I from %I', current_schema, p_role);
+    end if;
+end $$;
+
+-- Replaces any earlier grant. Returns what keeps the role from being bound, if anything does.
+create function grant_role(p_role name, p_scope text, p_worker boolean) returns text
+language plpgsql set search_path from current as $$
+declare
+    v_grant text;
+    v_obstacle text;
+begin
+    select case
+        when r.rolsuper or pg_has_role(r.oid, c.relowner, 'member') then 'has the rights of the owner'
+        when r.rolbypassrls and p_scope is not null then 'bypasses row-level security'
+    end into v_obstacle
+    from pg_roles r, pg_class c where r.rolname = p_role and c.oid = 'store'::regclass;
+    if not found or v_obstacle is not null then
+        return coalesce(v_obstacle, 'does not exist');
+    end if;
+    perform revoke_role(p_role);
+    insert into grants values (p_role, p_scope, p_worker);
+    -- No role may change or delete a moment.
+    foreach v_grant in array array[
+        format('usage on schema %I', current_schema),
+        'select on store, flows, workers, runs, moments, snapshots, inbox, receipts, evidence, '
+            'disabled_scopes, grants, stepwell_migrations',
+        'insert (fingerprint, name, document, settings) on flows',
+        'insert on runs, moments, inbox, receipts',
+        'update on runs'
+    ] || case when p_worker then array[
+        'insert on workers, snapshots, evidence',
+        'update on flows, workers, snapshots, inbox',
+        'delete on workers, inbox'
+    ] end loop
+        execute format('grant %s to %I', v_grant, p_role);
+    end loop;
+    return null;
+end $$;
