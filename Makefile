@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test conformance lint bench
 
 demo: .venv/dev
 	$(BIN)/python examples/demo.py
 
 test: .venv/dev
 	$(BIN)/pytest -n 2 --dist worksteal
+
+# Also part of `make test`. CI=true makes a skipped test a failure.
+conformance: .venv/dev
+	CI=true $(BIN)/pytest -n 2 tests/conformance
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -84,7 +84,9 @@ async def absurd(url: str, workers: int) -> AsyncIterator[OneRun]:
         await app.close()
 
 
-async def steps_per_second(engine: contextlib.AbstractAsyncContextManager[OneRun], runs: int) -> float:
+async def steps_per_second(
+    engine: contextlib.AbstractAsyncContextManager[OneRun], runs: int
+) -> float:
     async with engine as one_run:
         numbers = iter(range(runs))
 
@@ -112,7 +114,9 @@ def compare(server: str, rounds: int, runs: int) -> None:
     with psycopg.connect(server) as connection:
         for setting in ("server_version", "fsync", "synchronous_commit"):
             print(setting, *connection.execute(f"show {setting}").fetchall()[0])
-    print(f"{runs:,} runs a round, {IN_FLIGHT} in flight, {rounds} rounds, {os.cpu_count()} cores\n")
+    print(
+        f"{runs:,} runs a round, {IN_FLIGHT} in flight, {rounds} rounds, {os.cpu_count()} cores\n"
+    )
     engines = {"stepwell": stepwell} | {
         f"absurd-sdk {version('absurd-sdk')}, {n} workers": lambda url, n=n: absurd(url, n)
         for n in (1, 4, 16)

@@ -7,8 +7,12 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from stepwell_postgres import local_database
+from stepwell_postgres import local_database, migrate
+from stepwell_postgres.local.server import Server
 from tests.support.database import Database
+from tests.support.processes import Ledger
+from tests.support.proxy import Proxy
+from tests.support.roles import Roles
 
 settings.register_profile(
     "seeded",
@@ -47,6 +51,41 @@ def server_url():
 def db(server_url):
     """A freshly migrated schema of its own."""
     with Database(server_url) as database:
+        yield database
+
+
+@pytest.fixture
+def ledger(tmp_path):
+    return Ledger(tmp_path)
+
+
+@pytest.fixture
+def proxy(db):
+    return db.enter_context(Proxy(db.url))
+
+
+@pytest.fixture
+def own_server(tmp_path):
+    """A server that the test may stop or reconfigure."""
+    server = Server(tmp_path / "server")
+    server.start()
+    yield server
+    server.stop("immediate")
+
+
+@pytest.fixture(scope="session")
+def roles(tmp_path_factory):
+    """A server with a database, its owner who is no superuser, and some roles with no rights."""
+    with local_database(tmp_path_factory.mktemp("roles")) as url:
+        yield Roles(url)
+
+
+@pytest.fixture
+def secured(roles):
+    """A schema under forced row-level security, whose roles have their grants."""
+    with Database(roles.owner, migrated=False) as database:
+        migrate(roles.owner, schema=database.schema, force_rls=True)
+        roles.grant(database.admin())
         yield database
 
 

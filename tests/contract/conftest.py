@@ -12,7 +12,7 @@ from stepwell_postgres.io.loop_thread import LoopThread
 
 
 class InProcess:
-    def open(self, *flows, resources=None):
+    def open(self, *flows, resources=None, poll=None):
         self._runner = Runner(flows, resources=resources)
         return self._runner
 
@@ -21,7 +21,7 @@ class InProcess:
         if self._runner._auto:
             self._runner.advance(time)
         else:
-            self._runner._memory.time = int(time.timestamp() + 1) * 10**6
+            self._runner._engine.clock = int(time.timestamp() + 1) * 10**6
 
     @contextlib.contextmanager
     def paused(self):
@@ -32,6 +32,9 @@ class InProcess:
         self._runner.restart()
         self._runner.advance()
 
+    def deploy(self, *flows):
+        self._runner.restart(flows)
+
     def restart(self):
         with self.paused():
             pass
@@ -41,9 +44,10 @@ class OnPostgres(InProcess):
     def __init__(self, db):
         self._db, self.reach = db, db.reach
 
-    def open(self, *flows, resources=None):
+    def open(self, *flows, resources=None, poll=600):
         # With no poll to fall back on, a lost wake-up shows.
-        self._worker = self._db.worker(flows, resources=resources, poll=600)
+        self._options = {"resources": resources, "poll": poll}
+        self._worker = self._db.worker(flows, **self._options)
         client = self._client()
         self._start()
         self._db.callback(self._stop)
@@ -54,6 +58,10 @@ class OnPostgres(InProcess):
         self._stop()
         yield
         self._start()
+
+    def deploy(self, *flows):
+        with self.paused():
+            self._worker = self._db.worker(flows, **self._options)
 
     def _client(self):
         return self._db.client(poll=600)

@@ -110,7 +110,7 @@ def test_a_client_whose_reply_is_lost_still_learns_that_it_was_first(db, proxy):
     lost = set()
 
     def lose_each_once(data):
-        names = {name for name in (b"start_runs", b"send_signal") if name in data} - lost
+        names = {name for name in (b"start_runs", b"send_message") if name in data} - lost
         lost.update(names)
         return bool(names)
 
@@ -194,7 +194,7 @@ def test_a_changed_epoch_stops_writers(db):
     run = client.start(gated.flow, State())
     with pytest.raises(StaleEpoch):
         asyncio.run(work())
-    assert run.describe().state.total == 1
+    assert db.client().run(gated.flow, run.id).describe().state.total == 1
     with pytest.raises(StaleEpoch):
         client.start(gated.flow, State())
 

@@ -34,18 +34,43 @@ class Session:
             return dumps([{"scope": "s", "id": id, "token": 1} | keys for id in ids])
 
         started = batch(flow="f", fingerprint="f", status="ready")
-        signal = ("f", 100, "id", 1, "digest", "name", "1")
+        signal = ("f", 100, "id", 1, "digest", "signal", "name", "1")
+        child = {"id": f"~{ids[0]}", "flow": "g", "fingerprint": "g", "ancestors": ids[:1]}
+        deliveries = [
+            {"entry": 1, "scope": "s"} | d for d in (child, {"id": ids[1], "kind": "child"})
+        ]
+        family = dumps(deliveries), "[]\n{}"
         calls = {
-            "start": ("start_runs", epoch, 1, started, events),
-            "start again": ("start_runs", epoch, 1, started, events),
-            "claim": ("claim_runs", epoch, json.dumps(["f"]), 1, 10**9, count, "{}", True),
-            "signal": ("send_signal", epoch, "s", ids[0], *signal),
-            "load": ("load_runs", batch(after=0), 1, 1000),
-            "renew": ("renew_claims", epoch, 10**9, batch()),
-            "step": ("commit_moments", epoch, 1, 10**9, batch(revision=1, taken=[0]), events),
-            "end": ("commit_moments", epoch, 1, 10**9, batch(revision=2, ended=True), events),
-            "headers": ("read_headers", batch()),
-            "history": ("read_moments", "s", ids[0], 0, 10),
+            "start": ("start_runs", epoch, "s", 1, started, events),
+            "start again": ("start_runs", epoch, "s", 1, started, events),
+            "claim": ("claim_runs", epoch, json.dumps(["f"]), 1, 10**9, count, "{}", True, 1),
+            "signal": ("send_message", epoch, "s", ids[0], *signal),
+            "load": ("load_runs", epoch, None, batch(after=0), 1, 1000),
+            "renew": ("renew_claims", epoch, 1, 10**9, batch()),
+            "step": (
+                "commit_moments",
+                epoch,
+                1,
+                10**9,
+                batch(revision=1, taken=[0]),
+                events,
+                *family,
+            ),
+            "end": (
+                "commit_moments",
+                epoch,
+                1,
+                10**9,
+                batch(revision=2, ended=True),
+                events,
+                None,
+                None,
+            ),
+            "headers": ("read_headers", epoch, batch()),
+            "children": ("read_children", epoch, "s", ids[0]),
+            "descendants": ("read_descendants", epoch, "s", ids[0], ids[0], True, 100),
+            "lock": ("lock_run", epoch, "s", ids[0], 1, 1),
+            "history": ("read_moments", epoch, "s", ids[0], 0, 10),
         }
         pages = {name: self.pages(*call) for name, call in calls.items()}
         ended = "select count(*) from runs where id = any(%s) and revision = 3"
@@ -66,7 +91,7 @@ def fill(db):
     db.sql(f"insert into snapshots select scope, id, 1, 1, '{{}}' {old}")
     db.sql(f"insert into receipts select scope, id, '', 0, '' {old}")
     db.sql(
-        "insert into inbox (scope, run_id, at, woken, size, id, name, value) "
+        "insert into inbox (scope, run_id, at, woken, size, kind, name, content) "
         f"select scope, id, now(), true, 1, '', '', '1' {old}"
     )
 

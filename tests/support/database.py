@@ -3,7 +3,7 @@ import secrets
 
 import psycopg
 
-from stepwell_postgres import AsyncClient, Client, Worker, migrate
+from stepwell_postgres import Admin, AsyncClient, Client, Worker, migrate
 from tests.support.waiting import until
 
 
@@ -35,6 +35,9 @@ class Database(contextlib.ExitStack):
 
     def client(self, url=None, **options):
         return self.enter_context(Client(url or self.url, schema=self.schema, **options))
+
+    def admin(self, url=None, **options):
+        return self.enter_context(Admin(url or self.url, schema=self.schema, **options))
 
     def async_client(self, **options):
         return AsyncClient(self.url, schema=self.schema, **options)

@@ -29,6 +29,10 @@ class Proxy:
         self.refusing = False
         self.lose_reply_to = None
         """Called with what a client sends. If true, the server gets it and its reply is lost."""
+        self.swallow = None
+        """Likewise, but the server does not get it."""
+        self.on_loss = lambda: None
+        """Called before the client can notice either."""
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self):
@@ -66,7 +70,11 @@ class Proxy:
                 if source is link.client:
                     link.listens |= b'listen "' in data
                     link.doomed |= bool(self.lose_reply_to and self.lose_reply_to(data))
-                elif link.doomed:
+                    lost = self.swallow and self.swallow(data)
+                else:
+                    lost = link.doomed
+                if lost:
+                    self.on_loss()
                     break
                 if not link.silent:
                     sink.sendall(data)

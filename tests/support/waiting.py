@@ -21,3 +21,8 @@ def parked(run):
         return description if description.status not in ("ready", "running") else None
 
     return until(resting, f"{run} to park or end")
+
+
+def reaching(run, status):
+    """The run's description once it has `status`."""
+    return until(lambda: (d := run.describe()).status == status and d, f"{run} to be {status}")

@@ -5,7 +5,21 @@ from typing import Any, assert_type
 
 import attrs
 
-from stepwell import START, AsyncHandle, Context, Flow, Handle, Question, Retry, Wait, exists, refs
+from stepwell import (
+    START,
+    AsyncHandle,
+    Call,
+    Context,
+    Flow,
+    Handle,
+    Map,
+    Question,
+    Retry,
+    Wait,
+    activity,
+    exists,
+    refs,
+)
 from stepwell.testing import Runner
 from stepwell_postgres import AsyncClient, Client
 
@@ -32,6 +46,16 @@ order.edge(START, review, when=(F.cents > 0) & exists(F.receipt))
 order.edge(START, review, when=F.sents > 0)  # type: ignore[attr-defined]
 
 
+@activity(retry=Retry(), effect="once")
+async def charge(cents: int, ctx: Context[list[str]]) -> str:
+    return ctx.key
+
+
+@order.node(undo=print)
+def pay(state: Order) -> Call | Map:
+    return Call(charge, state.cents, into=F.receipt)
+
+
 def blocking(client: Client, runner: Runner) -> None:
     run = client.start(order, Order(1))
     assert_type(run, Handle[Order, Order])
@@ -40,6 +64,9 @@ def blocking(client: Client, runner: Runner) -> None:
     assert_type(run.signal(approval, "r", id="1"), bool)
     assert_type(runner.scoped("a").run(receipts, "id").result(), str | None)
     assert_type(client.start("order", {"cents": 1}).result(), Any)
+    assert_type(client.start(charge, 5).result(), str)
+    assert_type(run.children(charge)[0].result(), str)
+    assert_type(run.children()[0].result(), Any)
     client.start(order, 1)  # type: ignore[misc]
     run.result(time_out=1)  # type: ignore[call-arg]
 

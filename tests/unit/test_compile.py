@@ -153,7 +153,7 @@ def test_the_fingerprint_is_fixed_across_processes_and_releases():
         [sys.executable, "-c", code], cwd=ROOT, env={"PYTHONHASHSEED": "7"}, text=True
     )
     assert printed.strip() == sample().fingerprint
-    assert printed.startswith("cf4bb8fb4748837c")
+    assert printed.startswith("304a3f62df72d998")
 
 
 def test_mermaid_draws_joins_guards_and_outcomes_and_escapes_names():

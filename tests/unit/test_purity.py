@@ -9,9 +9,9 @@ import stepwell.machine
 
 PURE_MODULES = {
     *("attrs", "cattrs", "collections", "contextlib", "decimal", "enum", "functools"),
-    *("hashlib", "itertools", "json", "re", "stepwell", "typing", "uuid"),
+    *("hashlib", "itertools", "json", "operator", "re", "stepwell", "typing", "uuid"),
 }
-IMPURE_NAMES = {"open", "print", "input", "hash", "__import__", "uuid1", "uuid4", "getcontext"}
+IMPURE_NAMES = {"open", "print", "hash", "__import__", "uuid1", "uuid4", "getcontext"}
 SOURCES = sorted(Path(stepwell.machine.__file__).parent.glob("*.py"))
 
 

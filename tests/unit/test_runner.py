@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from stepwell import END, START, Flow, Retry, RunFailed, Sleep, errors
+from stepwell import END, START, Call, Flow, Retry, RunFailed, Sleep, activity, errors
 from stepwell.machine import Disposition
 from stepwell.testing import Runner, make_context
 from tests.support.flows import F, State, boom, line
@@ -69,7 +69,7 @@ def test_stubs_replace_nodes_by_function_or_name_and_keep_their_retries():
     flow.chain(START, flow.node(boom, retry=Retry(3)), flow.node(print, name="second"))
     runner = Runner([flow], stubs={boom: stub, "second": lambda state: {"flag": True}})
     assert runner.start(flow, State()).result() == State(n=3, flag=True)
-    with pytest.raises(errors.InvalidArgument, match="'typo' matches no node"):
+    with pytest.raises(errors.InvalidArgument, match="'typo': it matches no node"):
         Runner([flow], stubs={"typo": stub})
 
 
@@ -140,3 +140,30 @@ def test_pauses_grow_to_their_cap_with_jitter_from_the_key():
     pauses = [Retry(delay=10, jitter=0.5).pause(1, key) / 1e6 for key in "abcdefga"]
     assert all(5 <= pause <= 10 for pause in pauses)
     assert len(set(pauses)) == 7
+
+
+def test_stubs_replace_activities_called_flows_and_undo_functions():
+    @activity
+    def charge(cents: int) -> str:
+        raise AssertionError
+
+    def refund(state):
+        raise AssertionError
+
+    sub, undone = line(boom, name="sub", limits={"output": F.total}), []
+    flow = Flow("flow", State)
+    pay = flow.node(lambda state: Call(charge, 5, into=F.text), name="pay", undo=refund)
+    flow.chain(START, pay, flow.node(lambda s: Call(sub, s, into=F.n), name="sub"), flow.node(boom))
+    stubs = {charge: lambda cents: f"r-{cents}", sub: lambda s: len(s.text), refund: undone.append}
+    run = Runner([flow], stubs=stubs).start(flow, State())
+    assert (run.describe().state, undone) == (State(n=3, text="r-5"), [State(text="r-5")])
+    with pytest.raises(RunFailed, match="'charge' was not given to this Runner"):
+        Runner([flow]).start(flow, State()).result()
+
+
+def test_a_restart_after_a_permit_suspends_the_effect():
+    flow = line(lambda state: {"n": 1}, effect="once")
+    runner = Runner([flow], auto=False)
+    run = runner.start(flow, State())
+    runner.step(), runner.restart(), runner.advance()
+    assert (run.describe().suspension.code, run.describe().state.n) == ("effect_unknown", 0)

@@ -1,0 +1,67 @@
+"""A backup, restored into a new cluster."""
+
+import subprocess
+
+import pytest
+
+from stepwell_postgres import Admin, Client, StoreOptions, Worker, migrate
+from stepwell_postgres.errors import StaleEpoch
+from stepwell_postgres.local.server import Server
+from tests.conformance.reference import FLOWS, Order, approval, order
+from tests.support.flows import result
+from tests.support.roles import Roles
+from tests.support.waiting import until
+
+
+@pytest.mark.parametrize("forced", [False, True])
+def test_after_a_restore_a_rotation_and_a_bulk_release_finish_every_run(
+    own_server, tmp_path, ledger, forced
+):
+    old = Roles(own_server.url)
+    migrate(old.owner, force_rls=forced)
+    with Admin(old.owner) as admin:
+        old.grant(admin)
+        before = admin.status()
+    with Client(old.acme, scope="acme") as client:
+        with Worker(old.worker, FLOWS, resources=ledger, grace=0):
+            done, *parked = client.start_many(order, [Order(patience=0)] + [Order()] * 20)
+            result(done)
+            until(lambda: all(run.describe().state.receipt for run in parked))
+            running = client.start(order, Order(gated="pay"))
+            until(lambda: len(ledger.entries("pay")) == 22)
+            # The owner's plain dump, with one run under a live claim.
+            flags = ["--enable-row-security"] * forced
+            dump = subprocess.check_output([own_server.bin / "pg_dump", *flags, old.owner])
+        ready = parked.pop()
+        ready.cancel()  # Lost: it is not in the backup.
+    ledger.open("gate")
+
+    server = Server(tmp_path / "new")
+    server.start()
+    try:
+        new = Roles(server.url)
+        psql = [server.bin / "psql", "--quiet", "--set=ON_ERROR_STOP=1", new.owner]
+        subprocess.run(psql, input=dump, check=True, stdout=subprocess.DEVNULL)
+        with Admin(new.owner) as admin:
+            admin.rotate_epoch("restored from a backup")
+            status = admin.status()
+            assert (status.store_id, status.workers, status.suspended) == (before.store_id, (), 21)
+            with (
+                pytest.raises(StaleEpoch),
+                Client(new.acme, options=StoreOptions(epoch=before.epoch)),
+            ):
+                pass
+            with (
+                Client(new.acme, scope="acme") as client,
+                Worker(new.worker, FLOWS, resources=ledger),
+            ):
+                runs = [client.run(order, run.id) for run in (*parked, ready, running)]
+                for run in runs:
+                    run.signal(approval, True)
+                assert {run.describe().status for run in runs} == {"suspended"}
+                assert admin.release() == 21
+                assert all(run.result(timeout=10).approved for run in runs)
+                assert client.run(order, done.id).describe().status == "completed"
+    finally:
+        server.stop("immediate")
+    assert len(ledger.entries("charge")) == len(ledger.entries("last")) == 22

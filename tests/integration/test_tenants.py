@@ -1,0 +1,132 @@
+"""Roles and row-level security, against raw SQL too."""
+
+import asyncio
+
+import psycopg
+import pytest
+
+from stepwell import errors
+from stepwell_postgres import AsyncClient
+from stepwell_postgres.errors import AccessDenied
+from tests.support.flows import State, line, result
+
+FLOW = line(lambda state: {"n": 1})
+FLOW.signal("unread")
+ROWS = {
+    "snapshots": "'r', 1, 0, '{}'",
+    "evidence": "'r', 1, 1, now(), 'n', '{}'",
+}
+TABLES = ["runs", "moments", "inbox", "receipts", "grants", *ROWS]
+
+
+@pytest.fixture
+def filled(secured, roles):
+    """Both tenants have a row in every table."""
+    for scope in ("acme", "globex"):
+        secured.client(roles.app, scope=scope).start(FLOW, State(), id="r").signal("unread")
+        for table, rest in ROWS.items():
+            secured.sql(f"insert into {table} values ('{scope}', {rest})")
+    return secured
+
+
+def raw(db, url):
+    options = f"-c search_path={db.schema}"
+    return db.enter_context(psycopg.connect(url, autocommit=True, options=options))
+
+
+def test_a_pinned_role_reads_only_its_scope_whatever_it_sets(filled, roles):
+    connection = raw(filled, roles.acme)
+    filled.admin().disable_scope("globex")
+    for setting, visible in [("", {"acme"}), ("globex", set())]:
+        connection.execute("select set_config('stepwell.scope', %s, false)", [setting])
+        for table in set(TABLES) - {"grants"}:
+            assert {
+                scope for (scope,) in connection.execute(f"select scope from {table}")
+            } == visible
+    assert connection.execute("select scope from grants").fetchall() == [("acme",)]
+    assert connection.execute("select scope from disabled_scopes").fetchall() == []
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        "insert into moments values ('globex', 'r', 2, now(), 0, 1, '[]')",
+        "insert into receipts values ('globex', 'r', 'x', 0, '')",
+        "update runs set scope = 'globex', id = 'planted'",
+        "update moments set events = '[]'",
+        "delete from moments",
+        "truncate runs",
+        "update grants set scope = null",
+        "update flows set settings = '{}'",
+        "update store set epoch = gen_random_uuid()",
+        "select grant_role('acme', null, true)",
+        "select set_scope_disabled((select epoch from store), 'globex', true)",
+        "alter table runs disable row level security",
+        "create table mine ()",
+    ],
+)
+def test_a_pinned_role_changes_nothing_beyond_its_scope(filled, roles, statement):
+    with pytest.raises(psycopg.errors.InsufficientPrivilege):
+        raw(filled, roles.acme).execute(statement)
+
+
+def test_a_pinned_role_cannot_plant_a_flow_or_touch_anothers_run(filled, roles):
+    connection = raw(filled, roles.acme)
+    with pytest.raises(psycopg.errors.CheckViolation):
+        connection.execute("select register_flow('abc', 'flow', '{}', '{}', false)")
+    assert connection.execute("update runs set wake_at = null where scope = 'globex'").rowcount == 0
+
+
+@pytest.mark.parametrize("role", ["app", "worker"])
+def test_roles_for_all_scopes_see_all_and_have_no_ddl_rights(filled, roles, role):
+    connection = raw(filled, getattr(roles, role))
+    assert connection.execute("select count(distinct scope) from runs").fetchone() == (2,)
+    for statement in (
+        "drop table runs",
+        "create table mine ()",
+        "truncate store",
+        "delete from moments",
+    ):
+        with pytest.raises(psycopg.errors.InsufficientPrivilege):
+            connection.execute(statement)
+
+
+def test_forced_security_binds_the_owner_to_the_scope_that_it_enters(filled, roles):
+    connection = raw(filled, roles.owner)
+    with connection.transaction():
+        connection.execute("select enter_scope((select epoch from store), 'acme', false)")
+        assert connection.execute("select scope from runs").fetchall() == [("acme",)]
+    assert len(connection.execute("select scope from runs").fetchall()) == 2
+
+
+def test_a_pinned_client_gets_typed_errors_that_spare_its_other_calls(filled, roles):
+    async def start_in_both():
+        async with AsyncClient(roles.acme, schema=filled.schema) as client:
+            starts = [client.scoped(scope).start(FLOW, State()) for scope in ("globex", "acme")]
+            return await asyncio.gather(*starts, return_exceptions=True)
+
+    denied, started = asyncio.run(start_in_both())
+    assert (type(denied), started.created) == (AccessDenied, True)
+    with pytest.raises(errors.RunNotFound):
+        filled.client(roles.acme, scope="globex").run(FLOW, "r").describe()
+    with pytest.raises(AccessDenied):
+        filled.serve([FLOW], roles.app)
+
+
+def test_grants_are_explicit_replaceable_and_revocable(filled, roles):
+    admin = filled.admin()
+    for role, options in [("acme", {}), ("nobody", {"scope": "a"}), ("owner", {"scope": "a"})]:
+        with pytest.raises(errors.InvalidArgument):
+            admin.grant(role, **options)
+    admin.grant("worker", scope="globex")
+    assert raw(filled, roles.worker).execute("select scope from runs").fetchall() == [("globex",)]
+    with pytest.raises(AccessDenied):
+        filled.serve([FLOW], roles.worker)
+    admin.revoke("worker")
+    with pytest.raises(AccessDenied):
+        filled.client(roles.worker)
+
+
+def test_the_owner_alone_needs_no_grants(filled, roles):
+    filled.serve([FLOW])
+    assert result(filled.client(scope="globex").run(FLOW, "r")).n == 1
