@@ -139,9 +139,12 @@ create table disabled_scopes (
     at timestamptz not null default clock_timestamp()
 );
 
--- The engine's times are microseconds since 1970.
+-- The engine's times are microseconds since 1970. Clamped, so that no row that a tenant has
+-- written can fail a statement that serves others too.
 create function micros(timestamptz) returns bigint language sql stable
-return (extract(epoch from $1) * 1000000)::bigint;
+return case when $1 is not null then
+    (least(greatest(extract(epoch from $1), 0), 253402214400) * 1000000)::bigint
+end;
 
 create function instant(bigint) returns timestamptz language sql stable
 return to_timestamp(0) + $1 * interval '1 microsecond';

@@ -83,7 +83,7 @@ $$;
 -- from itself. With `p_worker`, it also takes runs of orphaned versions. Returns the time, the
 -- runs, when the next run is due, and after a sweep the claimed runs that are being stopped.
 create function claim_runs(
-    p_epoch uuid, p_fingerprints json, p_token bigint, p_lease bigint, p_limit integer,
+    p_epoch uuid, p_fingerprints json, p_lease bigint, p_limit integer,
     p_own bigint[], p_sweep boolean, p_worker bigint
 ) returns json language plpgsql set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
@@ -124,9 +124,13 @@ begin
     end loop;
 
     with claimed as (
-        update runs r set claim = p_token, wake_at = v_now + p_lease * interval '1 microsecond'
+        -- A token for each run, made here, so that a repeat after a lost reply shares none.
+        update runs r set claim = 1 + (random() * 2 ^ 62)::bigint,
+            wake_at = v_now + p_lease * interval '1 microsecond'
         from unnest(v_rows, v_inherited) due (row, inherited) where r.ctid = due.row
-        returning json_build_array(scope, id, fingerprint, due.inherited, micros(created_at)) as run
+        returning json_build_array(
+            scope, id, fingerprint, due.inherited, micros(created_at), claim
+        ) as run
     )
     select coalesce(json_agg(run), '[]') into v_runs from claimed;
 

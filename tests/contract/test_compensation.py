@@ -250,3 +250,33 @@ def test_a_cancelled_child_is_an_error_to_its_parent(world):
     with pytest.raises(errors.RunFailed) as caught:
         result(run)
     assert (type(caught.value), caught.value.failure.code) == (errors.RunFailed, "cancelled")
+
+
+def test_a_child_whose_result_is_refused_is_still_undone(world):
+    saga, charge = Saga(), activity(name="charge")(lambda cents: "not a number")
+    saga.flow.edge(START, saga.step("pay", lambda state: Call(charge, 5, into=F.n)))
+    assert failure(world.open(saga.flow, charge).start(saga.flow, State())).code == "invalid_value"
+    assert saga.order() == ["pay"]
+
+
+def test_a_cancel_changes_nothing_for_a_run_that_is_failing_already(world):
+    saga = Saga()
+    saga.flow.chain(START, saga.step("a", undo=boom, undo_retry=Retry(1)), saga.step("x", boom))
+    run = world.open(saga.flow).start(saga.flow, State())
+    reaching(run, "suspended")
+    assert run.cancel()
+    run.resolve(result=None)
+    assert failure(run).node == "x"
+
+
+def test_a_cancelled_run_does_not_wait_for_a_retry_that_it_will_never_make(world):
+    saga = Saga()
+    later = saga.step("later", boom, retry=Retry(delay=DAY))
+    saga.flow.edge(START, [saga.step("pay", boom, effect="once"), later])
+    run = world.open(saga.flow).start(saga.flow, State())
+    until(lambda: run.describe().waits and run.describe().suspension)
+    run.cancel()
+    until(lambda: run.describe().closing)
+    run.resolve(result=None)
+    assert reaching(run, "cancelled")
+    assert saga.order() == ["pay"]

@@ -206,3 +206,15 @@ def test_describe_shows_a_run_that_no_live_worker_can_serve(world):
     assert (run.describe().status, run.describe().served) == ("ready", False)
     with pytest.raises(errors.ResultTimeout, match="no live worker"):
         run.result(timeout=0)
+
+
+def test_a_cancel_that_closes_the_wait_that_did_not_fit_lets_the_undo_run(world):
+    undone = []
+    old, new = version(V1), version(V1, "renamed", upgrade=dict)
+    for flow in (old, new):
+        flow.edge(START, flow.node(lambda state: None, name="first", undo=undone.append))
+    run = deployed_over_a_waiting_run(world, old, new)
+    reaching(run, "suspended")
+    run.cancel()
+    assert reaching(run, "cancelled").fingerprint == new.fingerprint
+    assert undone == [V1(250)]

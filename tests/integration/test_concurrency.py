@@ -168,6 +168,14 @@ def test_a_sibling_is_retried_while_another_still_runs(db):
     assert result(db.client().start(flow, State())).flag
 
 
+def test_a_once_effect_gets_its_permit_while_its_sibling_runs(db):
+    ran, flow = threading.Event(), Flow("flow", State)
+    flow.edge(START, flow.node(lambda state: {"flag": ran.wait(DEADLINE / 2)}, name="plain"))
+    flow.edge(START, flow.node(lambda state: ran.set(), name="once", effect="once"))
+    db.serve([flow])
+    assert result(db.client().start(flow, State())).flag
+
+
 def test_a_node_that_blocks_the_loop_keeps_its_claim(db):
     calls = []
 

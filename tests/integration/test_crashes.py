@@ -1,12 +1,13 @@
 """Runs that kill their worker, and effects whose worker dies or freezes."""
 
+import asyncio
 import os
 import signal
 
 import pytest
 
-from stepwell import RunCancelled
-from stepwell.events import Isolated
+from stepwell import Retry, RunCancelled
+from stepwell.events import Isolated, Retrying
 from tests.support.flows import State, events, line, result
 from tests.support.processes import spawn_worker
 from tests.support.waiting import DEADLINE, reaching, until
@@ -100,3 +101,35 @@ def test_a_cancel_does_not_forget_a_node_whose_result_was_lost_with_its_worker(d
         result(run)
     first, second = ledger.entries("effect")
     assert (first, ledger.entries("undone")) == (second, [["1"]])
+
+
+def test_an_effect_that_outlasts_the_grace_period_is_not_begun_again(db, ledger):
+    run = db.client().start(ONCE, State())
+    with db.worker([ONCE], resources=ledger, grace=1):
+        until(lambda: ledger.entries("effect"))
+    ledger.open("gate")
+    assert run.describe().suspension.code == "effect_unknown"
+    assert len(ledger.entries("effect")) == 1
+
+
+@pytest.mark.parametrize("cancel_first", [True, False])
+def test_a_lost_attempt_keeps_its_retries_in_a_cancelled_run(db, cancel_first):
+    calls = []
+
+    async def book(state):
+        calls.append("book")
+        if len(calls) == 1:
+            await asyncio.sleep(DEADLINE)
+        assert len(calls) == 3
+
+    flow = line(book, retry=Retry(delay=1), undo=lambda state: calls.append("undo"))
+    run = db.client().start(flow, State())
+    with db.worker([flow], grace=1):
+        until(lambda: calls)
+    if cancel_first:
+        run.cancel()
+    db.serve([flow])
+    until(lambda: events(run, Retrying))
+    run.cancel()
+    reaching(run, "cancelled")
+    assert calls == ["book"] * 3 + ["undo"]

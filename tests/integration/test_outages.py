@@ -216,3 +216,15 @@ def test_an_unusable_url_is_reported_at_once_without_its_password(proxy, url):
     with pytest.raises(StepwellError) as caught, Client(url):
         pass
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
+
+
+def test_runs_of_a_lost_claim_return_after_a_lease_beside_a_long_node(db, proxy):
+    gate, once = threading.Event(), iter([True])
+    flow = line(lambda state: {"flag": gate.wait(2 * DEADLINE)} if state.flag else None)
+    client = db.client()
+    lost = client.start_many(flow, [State()] * 2)
+    client.start(flow, State(flag=True))
+    proxy.lose_reply_to = lambda data: b"claim_runs" in data and next(once, False)
+    db.serve([flow], proxy.url, concurrency=2, lease=0.5, poll=0.1)
+    assert [result(run) for run in lost] == [State()] * 2
+    gate.set()

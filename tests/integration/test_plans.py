@@ -43,7 +43,7 @@ class Session:
         calls = {
             "start": ("start_runs", epoch, "s", 1, started, events),
             "start again": ("start_runs", epoch, "s", 1, started, events),
-            "claim": ("claim_runs", epoch, json.dumps(["f"]), 1, 10**9, count, "{}", True, 1),
+            "claim": ("claim_runs", epoch, json.dumps(["f"]), 10**9, count, "{}", True, 1),
             "signal": ("send_message", epoch, "s", ids[0], *signal),
             "load": ("load_runs", epoch, None, batch(after=0), 1, 1000),
             "renew": ("renew_claims", epoch, 1, 10**9, batch()),
@@ -72,7 +72,11 @@ class Session:
             "lock": ("lock_run", epoch, "s", ids[0], 1, 1),
             "history": ("read_moments", epoch, "s", ids[0], 0, 10),
         }
-        pages = {name: self.pages(*call) for name, call in calls.items()}
+        pages = {}
+        for name, call in calls.items():
+            pages[name] = self.pages(*call)
+            if name == "claim":
+                self.connection.execute("update runs set claim = 1 where id = any(%s)", [ids])
         ended = "select count(*) from runs where id = any(%s) and revision = 3"
         assert self.connection.execute(ended, [ids]).fetchone() == (count,)
         return pages

@@ -127,6 +127,30 @@ def test_grants_are_explicit_replaceable_and_revocable(filled, roles):
         filled.client(roles.worker)
 
 
+MESSAGE = "insert into inbox (scope, run_id, at, woken, size, kind, content) values ('acme', 'r', "
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        MESSAGE + "now(), false, 2, 'unknown', '{}')",
+        MESSAGE + "'infinity', false, 2, 'stop', '{}')",
+        MESSAGE + """now(), false, 2, 'child', '{"visit": 1}')""",
+        "update runs set wake_at = 'infinity'",
+        "update runs set wake_at = '-infinity', created_at = 'infinity'",
+        "insert into moments values ('acme', 'r', 2, now(), 0, 1, '[]')",
+        "insert into flows (fingerprint, name, document, settings) "
+        "values (encode(sha256('{}'), 'hex'), 'flow', '{}', '{}');"
+        "update runs set fingerprint = encode(sha256('{}'), 'hex')",
+    ],
+)
+def test_a_tenants_own_bad_rows_do_not_stop_the_worker_of_others(filled, roles, damage):
+    raw(filled, roles.acme).execute(damage)
+    filled.serve([FLOW], roles.worker)
+    client = filled.client(roles.globex, scope="globex")
+    assert result(client.run(FLOW, "r")).n == result(client.start(FLOW, State())).n == 1
+
+
 def test_the_owner_alone_needs_no_grants(filled, roles):
     filled.serve([FLOW])
     assert result(filled.client(scope="globex").run(FLOW, "r")).n == 1

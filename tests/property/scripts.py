@@ -179,7 +179,7 @@ class Play:
         if self.children:
             link = self.children.pop(number % len(self.children))
             outcome = Outcome(number) if number else Outcome(failure=errors.Failure("x", "x"))
-            self.send(ChildOutcome(link.visit, link.index, outcome, 1))
+            self.send(ChildOutcome(link.visit, link.index, outcome, 1, bool(number)))
 
     def answer(self, number):
         asking = [wait for wait in self.run.waits.values() if wait.question]

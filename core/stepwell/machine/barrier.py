@@ -53,7 +53,7 @@ def _is_last_word(draft: Draft, visit: Visit, report: Report, failure: Failure) 
     may_retry = retry and visit.attempt < retry.attempts and not report.final
     if visit.permit and not report.harmless:
         get_stuck(draft, visit, failure)
-    elif retry and may_retry and (is_undo or not run.closing):
+    elif retry and may_retry and (is_undo or visit.cut or not run.closing):
         pause = retry.pause(visit.attempt, run.key(visit.number))
         draft.emit(e.Retrying(visit.node, failure, draft.now + pause))
     elif is_undo:

@@ -55,7 +55,9 @@ def report_to_parent(draft: Draft) -> None:
         outcome, size = Outcome(failure=Failure(TooLarge.code, message)), 0
     if outcome.failure and outcome.failure.run_id is None:
         outcome = Outcome(failure=attrs.evolve(outcome.failure, run_id=run.id))
-    content = ChildOutcome(run.parent.visit, run.parent.index, outcome, size)
+    content = ChildOutcome(
+        run.parent.visit, run.parent.index, outcome, size, run.ending == "completed"
+    )
     draft.messages.append((run.parent.ancestors[-1], content))
 
 
@@ -64,7 +66,7 @@ def collect(draft: Draft, child: ChildOutcome, at: int) -> None:
     wait = run.waits.get(child.visit) or run.detached[child.visit]
     assert wait.calls
     outcome, size = _usable(draft, wait, wait.calls, child)
-    draft.emit(e.ChildEnded(child.visit, child.index, outcome, at, size))
+    draft.emit(e.ChildEnded(child.visit, child.index, outcome, at, size, child.completed))
     if child.visit in run.detached:
         _settle(draft, child.visit)
 
@@ -81,10 +83,8 @@ def _usable(draft: Draft, wait: OpenWait, calls: Calls, child: ChildOutcome) -> 
         try:
             outputs = [shape.check(child.outcome.output) for shape in shapes]
         except Misfit as misfit:
-            code, problem = (
-                InvalidValue.code,
-                f"does not fit: result{misfit.path}: {misfit.problem}",
-            )
+            code = InvalidValue.code
+            problem = f"does not fit: result{misfit.path}: {misfit.problem}"
         else:
             if wait.progress.size + child.size <= draft.graph.max_bytes:
                 return Outcome(outputs), child.size
@@ -123,7 +123,7 @@ def results(draft: Draft, wait: OpenWait) -> tuple[list[tuple[str, Json]], Failu
 
 def owe_results(draft: Draft, wait: OpenWait) -> None:
     """The wait wrote nothing, but children that completed have had effects: show the undo."""
-    if wait.node in draft.graph.undos and wait.progress.ended > wait.progress.failed:
+    if wait.node in draft.graph.undos and wait.progress.completed:
         writes = [Result(writes={field: value}) for field, value in results(draft, wait)[0]]
         draft.emit(e.Excused(wait.visit))
         draft.emit(
@@ -132,10 +132,8 @@ def owe_results(draft: Draft, wait: OpenWait) -> None:
 
 
 def stop_children(draft: Draft, wait: OpenWait, stop: Stop) -> None:
-    ended, prefix = (
-        {index for index, _ in wait.progress.outcomes()},
-        child_prefix(draft.run, wait.visit),
-    )
+    ended = {index for index, _ in wait.progress.outcomes()}
+    prefix = child_prefix(draft.run, wait.visit)
     running = (index for index in range(wait.progress.started) if index not in ended)
     draft.messages += [(f"{prefix}{index}", stop) for index in running]
 

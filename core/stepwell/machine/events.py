@@ -197,6 +197,7 @@ class ChildEnded:
     outcome: Outcome
     at: int
     size: int = 0
+    completed: bool = True
 
 
 @attrs.frozen

@@ -165,7 +165,7 @@ def _update(run: Run, node: str, **changes: Any) -> None:
 
 def _next_attempt(run: Run, node: str, at: int) -> None:
     attempt = run.visits[node].attempt + 1
-    _update(run, node, attempt=attempt, retry_at=at, permit=None, cut=False, stuck=None)
+    _update(run, node, attempt=attempt, retry_at=at, permit=None, stuck=None)
     run.on_trial = False
 
 
@@ -189,6 +189,7 @@ def _with_outcome(progress: Progress, event: e.ChildEnded) -> Progress:
         started=progress.started,
         ended=progress.ended + 1,
         failed=progress.failed + (event.outcome.failure is not None),
+        completed=progress.completed + event.completed,
         size=progress.size + event.size,
         last_at=max(progress.last_at, event.at),
         blocks=(*full, (*last, (event.index, event.outcome))),

@@ -29,6 +29,7 @@ class ChildOutcome:
     index: int
     outcome: Outcome
     size: int
+    completed: bool
 
 
 @attrs.frozen

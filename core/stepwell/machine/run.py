@@ -49,7 +49,7 @@ class Visit:
     permit: int | None = None
     """The one holder that may make this attempt at a once-effect."""
     cut: bool = False
-    """The attempt may have succeeded unseen, and an undo would need its result."""
+    """An attempt may have succeeded unseen, and an undo would need its result."""
     stuck: Failure | None = None
     """Why it cannot go on until it is resolved."""
     result: Result | None = None
@@ -73,6 +73,8 @@ class Progress:
     started: int = 0
     ended: int = 0
     failed: int = 0
+    completed: int = 0
+    """With any whose result was refused: those count as failed, but have had their effects."""
     size: int = 0
     last_at: int = 0
     blocks: tuple[tuple[tuple[int, Outcome], ...], ...] = ()
@@ -245,7 +247,8 @@ class Run:
         if self.waits and self.can_start_children:
             return 0
         if self.visits:
-            return min([v.retry_at for v in self.visits.values() if not v.result], default=0)
+            live = [v for v in self.visits.values() if not self.closing or v.must_finish]
+            return min([visit.retry_at for visit in live if not visit.result], default=0)
         if not self.waits:
             return None if self.closing and self.detached else 0
         unread = {signal.name for signal in self.mailbox.values()}

@@ -33,7 +33,14 @@ _CLASSES: dict[str, type] = {
 _TAGS = {cls: tag for tag, cls in _CLASSES.items()}
 _CONTENTS: dict[str, type[Any]] = {"signal": Signalled, "child": ChildOutcome, "stop": Stop}
 _KINDS = {cls: kind for kind, cls in _CONTENTS.items()}
-_DAMAGE = (cattrs.ForbiddenExtraKeysError, LookupError, TypeError, ValueError, AttributeError)
+_DAMAGE = (
+    cattrs.ForbiddenExtraKeysError,
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    RecursionError,
+)
 
 
 def _exactly(value: Any, cls: type) -> Any:
@@ -130,6 +137,8 @@ def dump_content(content: Content) -> tuple[str, str]:
 
 
 def load_content(kind: str, text: str) -> Content:
+    if kind not in _CONTENTS:
+        raise DecodeError(f"a stored message is of the unknown kind {kind!r}")
     return _load(_CONTENTS[kind], text, "message")  # type: ignore[no-any-return]
 
 

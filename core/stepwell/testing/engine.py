@@ -86,14 +86,15 @@ class Engine:
             if turn != kept.turn or kept in self._stepping or kept.run.flow not in self._names:
                 continue
             self.clock = max(self.clock, time)
-            self._stepping[kept] = []
+            self._stepping[kept], was_closing = [], kept.run.closing
             try:
                 if moment := self._advance(kept):
                     self.commit(kept, moment)
                     return moment
             finally:
                 del self._stepping[kept]
-                self.enqueue(kept)
+                # A cancel may have closed the wait that the deployed code did not fit.
+                self.enqueue(kept, now=kept.run.closing != was_closing)
         return None
 
     def _advance(self, kept: Kept) -> Moment | None:
@@ -128,12 +129,12 @@ class Engine:
         return kept
 
     def commit(self, kept: Kept, moment: Moment) -> None:
+        del kept.inbox[: len(moment.taken)]
         if not moment.events:
             return
         kept.log.append((moment.at, moment.events))
         kept.run = moment.run
         kept.view = kept.view and kept.view.after(moment.events, moment.run.state)
-        del kept.inbox[: len(moment.taken)]
         kept.children += map(self.create, moment.children)
         for id, content in moment.messages:
             self.deliver(self.runs[moment.run.scope, id], content)

@@ -15,7 +15,7 @@ from stepwell.graph.graph import Graph
 from stepwell.machine import Disposition, Moment, Run, Task, decide, plan
 from stepwell.machine.commands import Adopt, Advance, Report
 from stepwell.machine.messages import Message, Stop
-from stepwell.machine.plan import due
+from stepwell.machine.plan import due, needs_permit
 from stepwell.machine.stored import LoadCost
 from stepwell.runtime.attempt import Attempt, Surroundings
 from stepwell.runtime.deploys import examine
@@ -110,8 +110,14 @@ class Claim:
             run.needs_isolation and not (run.hindrances or host.draining) and due(run, host.time())
         ):
             host.isolate(self)
-        elif not self._attempts or run.can_start_children:
+        elif not self._attempts or run.can_start_children or self._lacks_permit():
             self._commit()
+
+    def _lacks_permit(self) -> bool:
+        graph, run = self.graph, self.run
+        if not graph or not graph.once or run.hindrances or self.host.draining:
+            return False
+        return any(needs_permit(graph, visit) for visit in due(run, self.host.time()))
 
     def _commit(self) -> None:
         self._busy = True
@@ -143,7 +149,8 @@ class Claim:
         if time.monotonic() >= self.grant.expires:
             return
         for task in plan(program.graph, run, now, self.grant.token):
-            if task.visit.node not in self._attempts and (task.visit.permit or not host.draining):
+            begun = task.visit.node in self._attempts or task.visit.node in self._next.abandoned
+            if not begun and (task.visit.permit or not host.draining):
                 self._start(program, task)
         if self._attempts and len(run.visits) > 1:
             # A sibling's retry may fall due while the others run.
@@ -225,14 +232,17 @@ class Claim:
             moment = decide(graph, self.run, self._adoption[1], host.time())
             return _Proposal(moment, entry_of(graph, moment, token, False, self._stops()), 0, False)
         used = len(self._reports)
-        advance.staying, advance.running = not host.wants_room(self), ()
+        advance.running = ()
         if len(self._attempts) > used:
             advance.running = self._attempts.keys() - {r.visit.node for r in self._reports}
+        advance.staying = not (host.draining if advance.running else host.wants_room(self))
         moment = decide(graph, self.run, advance, host.time())
         release = not advance.running and (
             not advance.staying or moment.disposition is not Disposition.CONTINUE
         )
-        if release and graph.once:
+        if advance.mismatch and self._stops():
+            release = False  # The cancel may have closed the wait that did not fit.
+        elif release and graph.once:
             # Giving up an unused permit would make a certain outcome an unknown one.
             release = not any(
                 task.visit.permit for task in plan(graph, moment.run, moment.at, token)
@@ -277,6 +287,8 @@ class Claim:
             advance.messages, advance.left_behind, advance.inherited = (), None, False
             advance.alone = advance.alone and self._has_news
             self._view = self._view and self._view.after(moment.events, moment.run.state)
+            if self.program is None:
+                self._stale = True
         self.proceed()
 
     def _refused(self, error: psycopg.Error, used: int) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 from stepwell.times import SECOND
 from stepwell.values.text import dumps
 from stepwell_postgres import hints
-from stepwell_postgres.identity import Identity, new_token
+from stepwell_postgres.identity import Identity
 from stepwell_postgres.io.driver import AsyncDriver
 from stepwell_postgres.io.requests import call
 from stepwell_postgres.worker.claim import Claim, Grant
@@ -78,7 +78,7 @@ class Claimer:
             self._wanted.set()
 
     async def claim(self) -> int:
-        options, began, token = self._options, time.monotonic(), new_token()
+        options, began = self._options, time.monotonic()
         self._wanted.clear()
         self._hinted = False
         if self._timer:
@@ -88,19 +88,13 @@ class Claimer:
             self._next_sweep = began + options.poll / 2
         examiner = self._worker if began >= self._next_examination else None
         # After an outage our own leases may have lapsed, with their nodes still running.
-        own = list({claim.grant.token for claim in self._held})
+        own = dumps([claim.grant.token for claim in self._held])[1:-1]
         limit = min(self.room, _MOST_AT_ONCE)
-        arguments = (
-            self._fingerprints,
-            token,
-            options.lease_micros,
-            limit,
-            f"{{{dumps(own)[1:-1]}}}",
-        )
+        arguments = self._fingerprints, options.lease_micros, limit, f"{{{own}}}"
         query = call("claim_runs", self._identity.epoch, *arguments, sweep, examiner)
         [[(now, runs, next_due, stopped)]] = await self._driver.reply_to(query)
         self._identity.clock.observe(now)
-        grants = [Grant(*run, token, began + options.lease) for run in runs]  # type: ignore[call-arg]
+        grants = [Grant(*run, began + options.lease) for run in runs]  # type: ignore[call-arg]
         for grant in grants:
             self._hold(grant)
         for scope, id in stopped or ():  # In case their hints were lost.

@@ -5,7 +5,6 @@ import time
 from collections import deque
 from collections.abc import Collection
 
-from stepwell.errors import DecodeError
 from stepwell.graph.graph import Graph
 from stepwell_postgres.commits import Entry, commit_apart
 from stepwell_postgres.io.driver import AsyncDriver
@@ -80,5 +79,5 @@ async def serve_loads(queue: Queue, driver: AsyncDriver, store: PostgresStore) -
             try:
                 claim.graph = claim.graph or await driver.run(store.graph(claim.grant.fingerprint))
                 claim.loaded(reading)
-            except DecodeError as error:
+            except Exception as error:  # Whatever one run's rows hold, the others go on.
                 claim.give_up(error)
