@@ -3,7 +3,7 @@
 from stepwell import errors, events, reducers
 from stepwell.errors import ChildFailure, Fail, Failure, RunCancelled, RunFailed, StepwellError
 from stepwell.graph.activity import Activity, activity
-from stepwell.graph.flow import Flow
+from stepwell.graph.flow import Definition, Flow
 from stepwell.graph.parts import END, START, Signal
 from stepwell.graph.refs import changed, exists, refs
 from stepwell.graph.retry import Retry
@@ -32,6 +32,7 @@ __all__ = [
     "ChildFailure",
     "Context",
     "Counts",
+    "Definition",
     "Description",
     "Evidence",
     "Fail",

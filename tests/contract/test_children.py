@@ -198,6 +198,7 @@ def test_a_call_that_cannot_work_fails_its_node_before_any_child_starts(world):
         "takes a list, not a str": Map(shout, "abc"),
         "limit must be": Map(square, [1], limit=0),
         "timeout= or unless= of their own": All([Call(square, 1, timeout=1)]),
+        "two results would go to 'one'": All([Call(square, n, into=J.one) for n in (1, 2)]),
         "the limit is 1,000": Map(square, range(10**9)),
     }
     asked = list(cases.values())

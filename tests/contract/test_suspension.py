@@ -131,7 +131,7 @@ def in_euros(old):
 
 
 def deployed_over_a_waiting_run(world, old, new):
-    client = world.open(old, poll=0.05)
+    client = world.client = world.open(old, poll=0.05)
     run = client.start(old, V1(250))
     parked(run)
     world.deploy(new)
@@ -141,8 +141,10 @@ def deployed_over_a_waiting_run(world, old, new):
 
 
 def test_a_run_is_adopted_by_a_flow_that_only_adds_fields_with_defaults(world):
-    new = version(Grown)
-    run = deployed_over_a_waiting_run(world, version(V1), new)
+    old, new = version(V1), version(Grown)
+    run = deployed_over_a_waiting_run(world, old, new)
+    by_old_code = world.client.run(old, run.id)
+    assert result(by_old_code) == by_old_code.describe().state == V1(250)
     assert result(run) == Grown(250, FullAddress("Oslo", "NO"), ["new"])
     assert [event.fingerprint for event in events(run, Adopted)] == [new.fingerprint]
 

@@ -8,11 +8,13 @@ from decimal import Decimal
 from typing import Annotated, Any
 
 import attrs
+import pydantic
 import pytest
 
-from stepwell import END, START, Flow, Wait, errors, reducers
-from tests.support.flows import F, State, failure, line, result
-from tests.support.waiting import parked
+from stepwell import END, START, Ask, Flow, Wait, errors, reducers
+from stepwell.events import Dropped
+from tests.support.flows import F, State, events, failure, line, result
+from tests.support.waiting import parked, until
 
 
 class Colour(enum.Enum):
@@ -150,3 +152,37 @@ def test_the_limit_holds_for_inputs_signals_and_whole_supersteps(world):
     with pytest.raises(errors.TooLarge, match="the limit is 1,000"):
         run.signal("go", "x" * 1000)
     assert len(result(run).trail) == 1
+
+
+def test_a_value_that_only_the_flows_validators_refuse_is_set_aside_and_the_wait_stays_open(world):
+    class Payment(pydantic.BaseModel):
+        cents: int = pydantic.Field(gt=0)
+
+    @attrs.frozen
+    class Bill:
+        payment: Payment | None = None
+        tip: int = attrs.field(default=0, validator=attrs.validators.ge(0))
+
+    flow = line(lambda s: Ask("?", into="payment", id="q"), lambda s: Wait("tip"), state=Bill)
+    flow.signal("tip", into="tip")
+    client = world.open(flow)
+    run = client.start(flow, Bill())
+    parked(run)
+    assert client.run("flow", run.id).answer("q", {"cents": -5})
+    assert "greater than 0" in until(run.questions)[0].objection
+    assert run.answer("q", Payment(cents=5))
+    assert parked(run).waits[0].signals == ("tip",)
+    run.signal("tip", -1)
+    assert "'tip' must be >= 0" in until(lambda: events(run, Dropped))[0].objection
+    run.signal("tip", 1)
+    assert result(run) == Bill(Payment(cents=5), 1)
+
+
+def test_a_write_that_a_converter_would_alter_is_refused(world):
+    @attrs.frozen
+    class Name:
+        text: str = attrs.field(converter=str.lower)
+
+    flow = line(lambda state: {"text": "ok"}, lambda state: {"text": "LOUD"}, state=Name)
+    failed = failure(world.open(flow).start(flow, Name("")))
+    assert (failed.node, failed.code) == ("n2", "invalid_value")

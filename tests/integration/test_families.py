@@ -118,3 +118,12 @@ def test_status_shows_live_workers_and_the_backlog(db):
         [worker] = until(lambda: admin.status().workers)
         assert (worker.flows, admin.status().backlog) == ({flow.fingerprint: "flow"}, 0)
     assert admin.status().workers == ()
+
+
+def test_an_activity_that_no_worker_lists_is_named(db, caplog):
+    db.serve([MAPPING])
+    run = db.client().start(MAPPING, Job(1))
+    assert parked(run).unserved == ("whose",)
+    assert "calls 'whose', which no live worker has" in caplog.text
+    with pytest.raises(TimeoutError, match="no live worker can serve 'whose'"):
+        run.result(timeout=0)

@@ -1,6 +1,8 @@
 """Workers as real processes: killed, frozen and told to stop."""
 
 import signal
+import subprocess
+import sys
 import time
 from datetime import timedelta
 
@@ -8,7 +10,7 @@ import pytest
 
 from stepwell import Sleep
 from tests.support.flows import State, line, result
-from tests.support.processes import spawn_worker
+from tests.support.processes import ROOT, spawn_worker
 from tests.support.waiting import parked, until
 
 
@@ -90,3 +92,15 @@ def test_sigterm_drains_within_the_grace_period(db, proxy, ledger, database_is_d
     executions = [run for run, _ in ledger.entries("n2")]
     assert (executions.count(short.id), executions.count(hung.id)) == (1 + database_is_down, 2)
     assert timer.describe().waits[0].until == deadline
+
+
+def test_a_process_that_never_closes_its_client_exits_quietly(db):
+    code = (
+        "import sys; from stepwell_postgres import Admin, Client;"
+        f"from {__name__} import TIMER, State;"
+        "client, admin = (cls(sys.argv[1], schema=sys.argv[2]) for cls in (Client, Admin));"
+        "client.start(TIMER, State()); admin.status()"
+    )
+    command = [sys.executable, "-c", code, db.url, db.schema]
+    ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (ran.returncode, ran.stderr) == (0, "")

@@ -10,6 +10,7 @@ from stepwell import (
     AsyncHandle,
     Call,
     Context,
+    Definition,
     Flow,
     Handle,
     Map,
@@ -54,6 +55,9 @@ async def charge(cents: int, ctx: Context[list[str]]) -> str:
 @order.node(undo=print)
 def pay(state: Order) -> Call | Map:
     return Call(charge, state.cents, into=F.receipt)
+
+
+flows: list[Definition[Any, Any]] = [order, charge]
 
 
 def blocking(client: Client, runner: Runner) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated
 import attrs
 import pytest
 
-from stepwell import END, START, Flow, Retry, errors, reducers, refs
+from stepwell import END, START, Flow, Retry, activity, errors, reducers, refs
 from stepwell.testing import Runner
 from tests.support.flows import F, State, line, marks
 from tests.support.processes import ROOT
@@ -93,6 +93,11 @@ def test_a_flow_needs_a_class_with_fields_and_a_start():
         lambda flow: Retry(attempts=0),
         lambda flow: Retry(jitter=2),
         lambda flow: Flow("", State),
+        lambda flow: activity(name="pay")(lambda cents, currency: None),
+        lambda flow: F.n + 1 > 2,
+        lambda flow: len(F.trail) > 0,
+        lambda flow: F.flag & F.n > 1,
+        lambda flow: Runner([], stubs=[print]),
         lambda flow: Runner(flow),
         lambda flow: Runner([line(print), line(repr)]),
     ],

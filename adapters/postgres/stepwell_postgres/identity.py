@@ -59,6 +59,8 @@ class StoreOptions:
 
 
 def identify(schema_name: str, options: StoreOptions | None) -> Op[Identity]:
+    if not isinstance(options, StoreOptions | None):
+        raise InvalidArgument(f"options= takes StoreOptions(...), not a {type(options).__name__}")
     yield from schema.check(schema_name)
     sql = "select id, epoch, {schema}.micros(clock_timestamp()) from {schema}.store"
     [(store, epoch, now)] = yield Query(sql)

@@ -20,7 +20,7 @@ import attrs
 from stepwell.errors import InvalidArgument, InvalidFlow
 from stepwell.graph.compiler import Program
 from stepwell.graph.flow import Definition, Flow, caller_names
-from stepwell.graph.parts import START, Body
+from stepwell.graph.parts import START, Body, asks_for_context
 from stepwell.graph.retry import Retry
 from stepwell.times import Duration
 from stepwell.values.annotations import Shapes
@@ -114,13 +114,18 @@ def activity(function: Any = None, /, *, name: str | None = None, **options: Any
     def make(function: Callable[..., Any]) -> Activity[Any, Any]:
         chosen = name or getattr(function, "__name__", "<lambda>")
         try:
-            Body.of(function)
+            takes_two = Body.of(function).takes_context
         except InvalidArgument as error:
             problem = str(error).replace("(state", "(input")
             raise InvalidArgument(f"activity {chosen!r}: {problem}") from None
         if chosen == "<lambda>":
             raise InvalidArgument(f"{function!r} has no name: give the activity one with name=")
         signature = inspect.signature(function)
+        if takes_two and not asks_for_context(signature):
+            raise InvalidArgument(
+                f"activity {chosen!r} must take (input) or (input, ctx), not {signature}; "
+                "put several arguments into a tuple or a class"
+            )
         given = next(iter(signature.parameters.values())).annotation, signature.return_annotation
         types = [Any if annotation is signature.empty else annotation for annotation in given]
         return Activity(function, chosen, {INPUT: types[0], OUTPUT: types[1]}, namespace, **options)

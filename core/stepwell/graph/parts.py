@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -51,11 +52,19 @@ class Body:
         except (TypeError, ValueError):
             raise InvalidArgument(f"{function!r} is not a function") from None
         # A second parameter with a default is left alone, as in `lambda state, n=n: ...`.
-        takes_context = not _binds(signature, 1) or list(signature.parameters)[1:2] == ["ctx"]
+        takes_context = not _binds(signature, 1) or asks_for_context(signature)
         if not _binds(signature, 1 + takes_context):
             raise InvalidArgument(f"it must take (state) or (state, ctx), not {signature}")
         is_async = any(map(inspect.iscoroutinefunction, [function, type(function).__call__]))
         return cls(function, takes_context, is_async)
+
+
+def asks_for_context(signature: inspect.Signature) -> bool:
+    """Whether the second parameter says, by its name or its annotation, that it is a context."""
+    second = list(signature.parameters.values())[1:2]
+    return any(
+        re.search(r"^_?(ctx|context):|Context|Ctx", f"{p.name}:{p.annotation}") for p in second
+    )
 
 
 def _binds(signature: inspect.Signature, count: int) -> bool:

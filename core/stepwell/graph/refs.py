@@ -23,6 +23,14 @@ class Condition:
     def __invert__(self) -> "Guard":
         return Guard("not", self)
 
+    def _refuse(self, *_: object) -> NoReturn:
+        raise InvalidArgument(
+            "a guard only compares fields, each comparison in its own parentheses; "
+            "to compute, decide in a node and return Route"
+        )
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __mod__ = _refuse
+
     def __bool__(self) -> NoReturn:
         raise InvalidArgument(
             "a guard has no truth value until a run reads it: write &, | and ~ for "
@@ -43,6 +51,8 @@ class Guard(Condition):
 
     def __init__(self, operator: str, *operands: object) -> None:
         self.operator, self.operands = operator, operands
+
+    __lt__ = __le__ = __gt__ = __ge__ = Condition._refuse
 
 
 class Ref(Condition):
@@ -91,6 +101,7 @@ class Ref(Condition):
         return Guard(">=", self, other)
 
     __hash__ = object.__hash__
+    __len__ = Condition._refuse
 
     def __repr__(self) -> str:
         root, path = self.__target

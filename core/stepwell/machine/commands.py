@@ -25,6 +25,14 @@ class Report:
 
 
 @attrs.define
+class Objections:
+    """Why the flow's code refuses some signals, by message number, and answers, by visit."""
+
+    messages: dict[int, str]
+    answers: dict[int, str]
+
+
+@attrs.define
 class Start:
     state: Json
 
@@ -41,6 +49,7 @@ class Advance:
     messages: Sequence[Message] = ()
     left_behind: int | None = None
     """The earliest stamp among the messages that did not fit into `messages`."""
+    objections: Objections | None = None
     holder: int = 0
     """Differs for each time that a driver takes the run."""
     running: Collection[str] = ()

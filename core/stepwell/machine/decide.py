@@ -56,8 +56,13 @@ def _start(draft: Draft, start: c.Start) -> None:
 
 def _advance(draft: Draft, advance: c.Advance) -> None:
     graph, draft.taken = draft.graph, advance.messages
+    objections = advance.objections
+    for visit, objection in objections.answers.items() if objections else ():
+        draft.emit(e.Reopened(visit, objection))
     for message in advance.messages:
         _receive(draft, message)
+        if objections and message.number in objections.messages:
+            draft.emit(e.Dropped(draft.run.last_signal, objections.messages[message.number]))
         if draft.run.ending:
             return
     if advance.mismatch or draft.run.hindrances:

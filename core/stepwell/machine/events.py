@@ -124,9 +124,10 @@ class Received:
 
 @attrs.frozen
 class Dropped:
-    """A signal with `keep=False` found no wait."""
+    """A signal with `keep=False` found no wait, or the flow's code had an `objection` to it."""
 
     number: int
+    objection: str | None = None
 
 
 @attrs.frozen
@@ -136,6 +137,14 @@ class Answered:
     visit: int
     question: str
     answer: Reply
+
+
+@attrs.frozen
+class Reopened:
+    """The flow's code had an `objection` to an answer, and the question is open again."""
+
+    visit: int
+    objection: str
 
 
 @attrs.frozen
@@ -334,6 +343,7 @@ Event: TypeAlias = (
     | Received
     | Dropped
     | Answered
+    | Reopened
     | Completed
     | Failed
     | Cancelled

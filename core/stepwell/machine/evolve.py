@@ -82,6 +82,9 @@ def apply(run: Run, event: e.Event) -> None:
             del run.mailbox[event.number]
         case e.Answered():
             run.waits[event.visit] = attrs.evolve(run.waits[event.visit], answer=event.answer)
+        case e.Reopened():
+            wait = run.waits[event.visit]
+            run.waits[event.visit] = attrs.evolve(wait, answer=None, objection=event.objection)
         case e.Retrying():
             _next_attempt(run, event.node, event.at)
         case e.Sealed():

@@ -98,6 +98,8 @@ class OpenWait:
     """The outcome if the deadline comes first."""
     answer: Reply | None = None
     """An accepted answer has won, though the wait ends only between supersteps."""
+    objection: str | None = None
+    """Why the last answer was set aside."""
     progress: Progress = Progress()
 
     @property

@@ -44,7 +44,8 @@ def stuck_visit(run: Run, node: str | None) -> Visit:
     if not stuck:
         which = "no node" if node is None else f"no node {node!r}"
         raise NothingToResolve(
-            f"run {run.id!r} has {which} with an unknown effect or a failed undo"
+            f"run {run.id!r} has {which} with an unknown effect or a failed undo; "
+            "for a child, use its own handle: see describe().suspended_descendants"
         )
     if len(stuck) > 1:
         nodes = [visit.node for visit in stuck]

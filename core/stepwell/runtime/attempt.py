@@ -8,21 +8,18 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeAlias
 
-from stepwell.errors import Fail, InvalidValue, NodeTimeout, TooLarge, printable
+from stepwell.errors import Fail, NodeTimeout, TooLarge, printable
 from stepwell.graph.compiler import Program
 from stepwell.graph.parts import Body
 from stepwell.limits import MAX_GENERATIONS
 from stepwell.machine import Task
 from stepwell.machine.commands import Report
-from stepwell.machine.events import Patched
-from stepwell.machine.reduce import preview
 from stepwell.machine.results import Result
 from stepwell.runtime.context import Context
 from stepwell.runtime.deploys import revive
 from stepwell.runtime.results import failed, result_of
+from stepwell.runtime.vetting import check_state_accepts
 from stepwell.runtime.view import View
-from stepwell.values import to_stored
-from stepwell.values.text import same
 
 log = logging.getLogger("stepwell")
 
@@ -184,29 +181,13 @@ class Attempt:
         try:
             result = result_of(program.graph, program, returned, self._around.callee)
             if result.writes and program.state.runs_code:
-                self._check_state_accepts(result)
+                check_state_accepts(program, run, self._view, result)
             is_deepest = run.parent and len(run.parent.ancestors) >= MAX_GENERATIONS
             if is_deepest and result.wait and result.wait.calls:
                 raise TooLarge(f"children may be nested at most {MAX_GENERATIONS} deep")
         except Exception as error:
             return self._fail(error, returned=True)
         return Report(visit, result)
-
-    def _check_state_accepts(self, result: Result) -> None:
-        """A write that the state's class refuses or alters must fail its writer."""
-        program, node = self.program, self.task.visit.node
-        changes, stored = preview(program.graph, self.task.run, node, result)
-        try:
-            state = self._view.after([Patched(node, changes)], stored).state()
-        except Exception as error:
-            raise InvalidValue(f"{program.state.name} refuses the write: {error}") from error
-        for name in result.writes:
-            field = program.fields[name]
-            seen = to_stored(field.shape, getattr(state, name), name)
-            if field.reducer is None and not same(seen, stored[name]):
-                raise InvalidValue(
-                    f"{name}: a converter or an initialiser changes what was written"
-                )
 
     def _fail(self, error: BaseException, *, returned: bool = False) -> Report:
         run, visit = self.task.run, self.task.visit

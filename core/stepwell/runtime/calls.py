@@ -38,11 +38,15 @@ def calls_of(graph: Graph, asked: Call | All | Map, callees: Callees) -> tuple[C
 
     known: dict[tuple[object, str | None], tuple[int, Program]] = {}
     found: list[Callee] = []
-    inputs, size = [], 0
+    inputs, size, written = [], 0, {into, errors}
     for index, (target, input, field) in enumerate(_each_call(asked)):
         if not isinstance(target, Definition):
             raise InvalidArgument(f"only a flow or an @activity can be called, not {target!r}")
         own = None if field is None else graph.field(field).name
+        if own and graph.fields[own].reducer is None:
+            if own in written:
+                raise InvalidArgument(f"two results would go to {own!r}; give the field a reducer")
+            written.add(own)
         if (target, own) not in known:
             program = callees(target.compile())
             what = f"the result of {target.name!r}"

@@ -51,7 +51,11 @@ class BaseClient:
         self, flow: Definition[Any, Any] | str, inputs: Iterable[object], ids: Iterable[str] | None
     ) -> Op[list[Any]]:
         store = self._store
-        if isinstance(inputs, Mapping | str) or isinstance(ids, str):
+        if (
+            isinstance(inputs, Mapping | str)
+            or not isinstance(inputs, Iterable)
+            or isinstance(ids, str)
+        ):
             raise InvalidArgument("start_many takes a list of inputs and a list of ids")
         program = flow.compile() if isinstance(flow, Definition) else None
         graph = program.graph if program else (yield from self._latest_graph(flow))

@@ -56,6 +56,8 @@ class Question:
     until: datetime | None
     visit: int
     """Tells this asking from a later one under the same id."""
+    objection: str | None
+    """Why the flow's validators set the last answer aside, if they did."""
 
 
 @attrs.frozen
@@ -111,10 +113,15 @@ class Description(Generic[S]):
     suspension: Suspension | None
     suspended_descendants: tuple[Suspension, ...]
     """The first hundred."""
-    served: bool
-    """False if it has not ended, and no live worker has a version of its flow that fits it."""
+    unserved: tuple[str, ...]
+    """The flows that no live worker can serve: its own, or those that it is calling."""
     evidence: tuple[Evidence, ...]
     _decode: Callable[[], S] = attrs.field(repr=False, eq=False)
+
+    @property
+    def served(self) -> bool:
+        """Whether live workers can take it further, or it has ended."""
+        return not self.unserved
 
     @property
     def state(self) -> S:
@@ -123,7 +130,11 @@ class Description(Generic[S]):
 
 
 def describe(
-    graph: Graph, loaded: Loaded, decode: Callable[[], S], served: bool, below: Sequence[Loaded]
+    graph: Graph,
+    loaded: Loaded,
+    decode: Callable[[], S],
+    unserved: Sequence[str],
+    below: Sequence[Loaded],
 ) -> Description[S]:
     run = loaded.run
     waits = [_waiting(wait) for wait in [*run.waits.values(), *run.detached.values()]] + [
@@ -144,7 +155,7 @@ def describe(
         failure=run.failure,
         suspension=_suspension(run),
         suspended_descendants=tuple(filter(None, (_suspension(found.run) for found in below))),
-        served=served,
+        unserved=tuple(unserved),
         evidence=tuple(_evidence(graph, late) for late in loaded.evidence),
         decode=decode,
     )
@@ -156,7 +167,7 @@ def summary(run: Description[Any]) -> str:
     parts += [f"{wait.node!r} waits for its {wait.kind}" for wait in run.waits[:5]]
     for held in [run.suspension, *run.suspended_descendants[:1]]:
         parts += [f"run {held.run_id!r} is held as {held.code}: {held.reason}"] if held else []
-    parts += [] if run.served else [f"no live worker can serve this version of {run.flow!r}"]
+    parts += [f"no live worker can serve {flow!r} for it" for flow in run.unserved]
     return printable("; ".join(parts))
 
 
@@ -211,6 +222,7 @@ def questions(graph: Graph, run: Run, prefix: str) -> list[Question]:
             data=ANY.decode(asked.data),
             until=_until(wait),
             visit=wait.visit,
+            objection=wait.objection,
         )
         for wait in run.waits.values()
         if (asked := wait.question) and not wait.answer

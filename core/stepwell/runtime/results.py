@@ -132,15 +132,15 @@ def failed(node: str, error: BaseException) -> Result:
     report = traceback.TracebackException(type(error), error, frames)
     failure = Failure(
         code=error.code if isinstance(error, StepwellError) else "node_failed",
-        message=_storable(str(report), _LONGEST_MESSAGE),
+        message=storable(str(report)),
         node=node,
-        type=_storable(type(error).__name__, _LONGEST_MESSAGE),
-        traceback=_storable("".join(report.format()), _LONGEST_TRACEBACK),
+        type=storable(type(error).__name__),
+        traceback=storable("".join(report.format()), _LONGEST_TRACEBACK),
     )
     return Result(ERROR, failure=failure)
 
 
-def _storable(text: str, length: int) -> str:
+def storable(text: str, length: int = _LONGEST_MESSAGE) -> str:
     if len(text) > length:
         text = f"{text[: length // 2]} [...] {text[-length // 2 :]}"
     return text.encode(errors="backslashreplace").decode()

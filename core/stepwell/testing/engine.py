@@ -19,6 +19,7 @@ from stepwell.machine.stored import EVENT_FORMAT, dump_events, load_run
 from stepwell.runtime.attempt import Attempt
 from stepwell.runtime.deploys import examine
 from stepwell.runtime.store import LateResult
+from stepwell.runtime.vetting import vet
 from stepwell.runtime.view import View
 from stepwell.testing.nodes import Caller, Stubs
 
@@ -110,6 +111,8 @@ class Engine:
         if kept.run.ending:
             return None  # One of its own nodes has terminated it.
         advance.messages = tuple(kept.inbox)
+        if program and (kept.inbox or kept.run.waits):
+            advance.objections = vet(program, kept.run, kept.inbox)
         return decide(graph, kept.run, advance, self.clock)
 
     def _attempt(self, kept: Kept, program: Program) -> list[Report]:

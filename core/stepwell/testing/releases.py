@@ -18,9 +18,9 @@ Flows = Definition[Any, Any] | Sequence[Definition[Any, Any]]
 
 def record_release(flows: Flows, folder: str | os.PathLike[str]) -> list[Path]:
     """Write the document of each flow into `folder`, and return the files. Commit them."""
+    graphs, paths = _graphs(flows), []
     Path(folder).mkdir(parents=True, exist_ok=True)
-    paths = []
-    for graph in _graphs(flows):
+    for graph in graphs:
         name = re.sub(r"[^\w-]", "_", graph.name, flags=re.ASCII)[:100]
         paths.append(Path(folder, f"{name}-{graph.fingerprint[:12]}.json"))
         paths[-1].write_text(json.dumps(graph.document, indent=1, sort_keys=True) + "\n")

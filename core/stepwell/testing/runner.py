@@ -36,6 +36,8 @@ class Runner(BlockingClient):
         scope: str = DEFAULT_SCOPE,
         auto: bool = True,
     ) -> None:
+        if not isinstance(stubs, Mapping | None):
+            raise InvalidArgument("stubs= takes a dict, from what to replace to a function")
         self._engine = Engine(programs(flows), stubs or {}, resources, instant("now", now))
         self._auto = auto
         super().__init__(MemoryStore(self._engine), self._perform, scope)

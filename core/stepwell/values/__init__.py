@@ -1,9 +1,11 @@
 """Strict values: each comes back from its stored JSON exactly, or is refused with its path."""
 
+import contextvars
 from typing import Any
 
 from stepwell.errors import DecodeError, InvalidValue, StepwellError
 from stepwell.values.annotations import Shapes
+from stepwell.values.records import READING_NEWER
 from stepwell.values.scalars import SCALARS
 from stepwell.values.shape import Convert, Json, Misfit, Records, Shape, Unstorable
 from stepwell.values.text import dumps, same, too_deep
@@ -21,9 +23,13 @@ def to_stored(shape: Shape, value: Any, place: str) -> Json:
     return stored
 
 
-def from_stored(shape: Shape, stored: Json, place: str) -> Any:
-    """The Python value of stored JSON."""
-    return _convert(shape.decode, stored, place, DecodeError)
+def from_stored(shape: Shape, stored: Json, place: str, newer: bool = False) -> Any:
+    """The Python value of stored JSON. If that is `newer`, fields that we lack are passed over."""
+    if not newer:
+        return _convert(shape.decode, stored, place, DecodeError)
+    context = contextvars.copy_context()
+    context.run(READING_NEWER.set, True)
+    return context.run(from_stored, shape, stored, place)
 
 
 def from_outside(shape: Shape, given: Json, place: str) -> Json:

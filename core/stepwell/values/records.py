@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 import reprlib
 from collections.abc import Callable, Hashable, Iterable
+from contextvars import ContextVar
 from functools import cached_property
 from typing import Any
 
@@ -17,6 +18,9 @@ from stepwell.values.shape import Convert, Json, Misfit, Records, Shape, Step, U
 
 EMPTY_FACTORIES = (list, dict, set, frozenset, tuple, str, bytes, int, float, bool)
 """Default factories that are known to give the same value every time."""
+
+READING_NEWER = ContextVar("reading_newer", default=False)
+"""Set for one decoding, since the hooks that cattrs generates pass no options down."""
 
 _CONVERTER = cattrs.Converter(detailed_validation=False)
 
@@ -58,7 +62,7 @@ class Record(Shape):
     def check_keys(self, given: dict[Any, Any], may_lack: Iterable[str]) -> None:
         if given.keys() == self.fields.keys():
             return
-        for key in given:
+        for key in () if READING_NEWER.get() else given:
             if key not in self.fields and not (self.open and type(key) is str):
                 known = ", ".join(self.fields)
                 raise Misfit(f"there is no field {reprlib.repr(key)}; the fields are {known}")

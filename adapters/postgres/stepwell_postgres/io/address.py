@@ -50,6 +50,8 @@ def to_conninfo(url: str) -> str:
 def _check_schema(schema: str) -> str:
     if len(check_id("the schema's name", schema).encode()) > 63:
         raise InvalidArgument(f"the schema's name {schema!r} is longer than PostgreSQL's 63 bytes")
+    if schema.startswith("pg_"):
+        raise InvalidArgument(f"the schema's name {schema!r} starts with pg_, which is reserved")
     return schema
 
 
@@ -80,6 +82,10 @@ def refusal(error: psycopg.Error) -> StepwellError | None:
             return ScopeDisabled(f"scope {error.diag.message_detail!r} is disabled")
         case "42501":
             cause = printable(error.diag.message_primary or "")
+            if "row-level security" in cause:
+                return AccessDenied(
+                    "this role has no grant for that scope; check the client's scope="
+                )
             return AccessDenied(f"{cause}; see what Admin.grant has given this role")
     return None
 

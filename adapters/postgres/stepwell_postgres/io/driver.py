@@ -5,10 +5,12 @@ through PgBouncer in transaction mode.
 """
 
 import asyncio
+import atexit
 import contextlib
 import os
 import socket
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -88,6 +90,7 @@ class Driver(_BaseDriver):
         self._pool = ConnectionPool(
             address.conninfo, max_size=connections, configure=self._configure, **_POOL
         )
+        _BLOCKING_DRIVERS.add(self)
 
     def _configure(self, connection: Connection[Any]) -> None:
         ignore_notifications(connection)
@@ -136,6 +139,16 @@ class Driver(_BaseDriver):
 
     def _execute(self, connection: Connection[Any], query: Query) -> Any:
         return connection.execute(self.address.sql(query.sql).encode(), query.params).fetchall()
+
+
+_BLOCKING_DRIVERS = weakref.WeakSet[Driver]()
+
+
+@atexit.register
+def _close_forgotten() -> None:
+    """Later in the exit the pool's threads can no longer end, and it would wait for each."""
+    for driver in list(_BLOCKING_DRIVERS):
+        driver.close()
 
 
 class AsyncDriver(_BaseDriver):

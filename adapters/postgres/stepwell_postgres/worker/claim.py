@@ -20,6 +20,7 @@ from stepwell.machine.stored import LoadCost
 from stepwell.runtime.attempt import Attempt, Surroundings
 from stepwell.runtime.deploys import examine
 from stepwell.runtime.results import failed
+from stepwell.runtime.vetting import vet
 from stepwell.runtime.view import View
 from stepwell.times import SECOND
 from stepwell_postgres import hints
@@ -200,7 +201,7 @@ class Claim:
     def _take(self, run: Run, inbox: list[Message]) -> None:
         if run.state is not self.run.state:
             self._view = None
-        self.run = run
+        self.run, self._next.objections = run, None
         if self._adoption and self._adoption[0].graph.fingerprint == run.fingerprint:
             self._adopted(self._adoption[0])  # The reply to our commit was lost.
         if self.program is None:
@@ -208,6 +209,9 @@ class Claim:
             found = examine(self.host.programs, self.graph, run, inbox)
             self._next.mismatch = found if isinstance(found, str) else None
             self._adoption = None if isinstance(found, str) else found
+        elif inbox or run.waits:
+            self._next.objections = vet(self.program, run, inbox)
+            self._has_news |= self._next.objections is not None
 
     def _adopted(self, program: Program) -> None:
         self.program, self.graph, self._adoption, self._view = program, program.graph, None, None
@@ -282,9 +286,10 @@ class Claim:
             return
         if self._adoption:
             self._adopted(self._adoption[0])
-            self._has_news = True
+            self._stale = self._has_news = True
         else:
             advance.messages, advance.left_behind, advance.inherited = (), None, False
+            advance.objections = None
             advance.alone = advance.alone and self._has_news
             self._view = self._view and self._view.after(moment.events, moment.run.state)
             if self.program is None:

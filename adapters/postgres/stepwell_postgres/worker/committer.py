@@ -1,6 +1,7 @@
 """Group commit, and its twin for reading: whatever is ready shares one round trip."""
 
 import asyncio
+import logging
 import time
 from collections import deque
 from collections.abc import Collection
@@ -13,6 +14,8 @@ from stepwell_postgres.loading import read_runs
 from stepwell_postgres.store import PostgresStore
 from stepwell_postgres.worker.claim import Claim
 from stepwell_postgres.worker.options import Options
+
+log = logging.getLogger("stepwell")
 
 LANES = 2
 """While the database stores one batch, Python prepares the next."""
@@ -60,7 +63,9 @@ async def serve_commits(
                 size += len(entry.events) + sum([len(text) for _, text in entry.deliveries])
         for graph in list(callees.values()):
             await driver.run(store.register(graph))
-            callees.pop(graph.fingerprint, None)
+            is_new = callees.pop(graph.fingerprint, None)
+            if is_new and not await driver.run(store.deployed(graph.name)):
+                log.warning("a node calls %r, which no live worker has in its list", graph.name)
         if entries:
             # `commit_moments` extends any lease that has less than this left.
             expires = time.monotonic() + 0.75 * options.lease

@@ -69,6 +69,7 @@ class Engine:
         self._id = new_token()
         self._signature = f"{hints.FROM}{self._id:x}"
         self._callees: dict[str, Graph] = {}
+        self._stored = set(options.programs)
         self._parents = Parents()
         self._tasks: set[asyncio.Task[None]] = set()
         self._claiming: asyncio.Task[None] | None = None
@@ -123,7 +124,11 @@ class Engine:
             claim.proceed()
         try:
             # Nodes get most of the grace period. The rest is for handing back their runs.
-            await self._drain(began + grace - min(grace / 4, 2))
+            patience = grace - min(grace / 4, 2)
+            await self._drain(began + min(patience, 1))
+            if self._held and patience > 1:
+                log.warning("closing: waiting up to %g s for %d run(s)", patience, len(self._held))
+                await self._drain(began + patience)
             for claim in list(self._held):
                 claim.abandon_attempts()
                 claim.proceed()
@@ -223,8 +228,9 @@ class Engine:
         return (program.undos if undo else program.bodies).get(node)
 
     def callee(self, program: Program) -> Program:
-        if program.graph.fingerprint not in self._options.programs:
+        if program.graph.fingerprint not in self._stored:
             self._callees[program.graph.fingerprint] = program.graph
+            self._stored.add(program.graph.fingerprint)
         return program
 
     def late(self, task: Task, report: Report) -> None:

@@ -46,8 +46,8 @@ class Worker:
         poll: Duration = 1.0,
         listen_url: str | None = None,
     ) -> None:
-        if isinstance(executor, ProcessPoolExecutor):
-            raise InvalidArgument("executor= must run threads; for more cores, run more workers")
+        if isinstance(executor, ProcessPoolExecutor) or not isinstance(executor, Executor | None):
+            raise InvalidArgument("executor= takes a thread pool; for more cores, run more workers")
         self._options = Options(
             address=Address(url, schema),
             store=options,

@@ -6,7 +6,7 @@ from stepwell.errors import AlreadyTerminal, AnswerConflict, QuestionClosed, Unk
 from stepwell.graph.graph import Graph
 from stepwell.limits import check_id
 from stepwell.machine.commands import Answer
-from stepwell.machine.events import Answered, Parked
+from stepwell.machine.events import Answered, Parked, Reopened
 from stepwell.machine.run import CHILD_MARK
 from stepwell.machine.waits import open_question
 from stepwell.runtime import descriptions
@@ -33,7 +33,7 @@ def answer(self: BaseHandle[S, O], question: Question | str, value: Any) -> Op[b
     """Answer a question. The answer is checked and committed when this returns.
 
     Returns False if the question has this answer already, and raises `AnswerConflict` if it has
-    another. A descendant's own id for a question will do, if no other open question has it.
+    another. A descendant's own id for a question will do while it is open, and no other has it.
     """
     if isinstance(question, Question):
         run_id, id, visit = question.run_id, question.id, question.visit
@@ -90,8 +90,12 @@ def _answer(self: BaseHandle[S, O], id: str, visit: int | None, value: object) -
         if wait.question and wait.question.id == id and visit in (None, wait.visit)
     }
     if not fields and isinstance(refusal, QuestionClosed):
-        raise UnknownQuestion(f"run {self.id!r} has asked no question {id!r}")
-    answers = {event.visit: event.answer for event in events if isinstance(event, Answered)}
+        raise UnknownQuestion(
+            f"run {self.id!r} has itself asked no question {id!r}, and none is open below it; "
+            "to repeat an answer to a descendant, use the full id that questions() gave"
+        )
+    last_words = {e.visit: e for e in events if isinstance(e, Answered | Reopened)}
+    answers = {visit: e.answer for visit, e in last_words.items() if isinstance(e, Answered)}
     visit = max(fields, default=0)
     if visit not in answers:
         raise refusal

@@ -3,8 +3,12 @@
 from typing import Any
 
 from stepwell import errors
+from stepwell.graph.compiler import Program
 from stepwell.graph.flow import Definition
+from stepwell.graph.graph import Graph
+from stepwell.graph.versions import differences
 from stepwell.limits import check_count, check_id
+from stepwell.machine import Run
 from stepwell.machine.adoption import can_serve
 from stepwell.machine.stored import load_events
 from stepwell.runtime import descriptions
@@ -26,12 +30,13 @@ def result(self: BaseHandle[S, O], timeout: Duration | None = None) -> Op[O]:
     """
     limit = None if timeout is None else seconds("timeout", timeout, zero=True)
     header, outcome = (yield from self._store.wait(self.scope, self.id, limit)) or (None, None)
-    self._found(header)
+    graph = yield from self._graph(self._found(header).fingerprint)
     if outcome is None:
         loaded = yield from self._load()
         if not loaded.run.ending:
             raise errors.ResultTimeout(descriptions.summary((yield from _describe(self, loaded))))
-        outcome = loaded.run.outcome((yield from self._graph(loaded.run.fingerprint)).output)
+        graph = yield from self._graph(loaded.run.fingerprint)
+        outcome = loaded.run.outcome(graph.output)
     if failure := outcome.failure:
         stopped = failure.code in ("cancelled", "terminated") and not failure.run_id
         failed = (errors.RunCancelled if stopped else errors.RunFailed)(
@@ -40,9 +45,8 @@ def result(self: BaseHandle[S, O], timeout: Duration | None = None) -> Op[O]:
         if failure.traceback:
             failed.add_note("    " + errors.printable(failure.traceback))
         raise failed
-    output: O = from_stored(
-        self._program.output if self._program else ANY, outcome.output, "result"
-    )
+    shape = self._program.output if self._program else ANY
+    output: O = from_stored(shape, outcome.output, "result", _only_adds(self._program, graph))
     return output
 
 
@@ -54,16 +58,34 @@ def describe(self: BaseHandle[S, O]) -> Op[Description[S]]:
 def _describe(self: BaseHandle[S, O], loaded: Loaded) -> Op[Description[S]]:
     run, program = loaded.run, self._program
     graph = yield from self._graph(run.fingerprint)
-    served = bool(run.ending) or can_serve((yield from self._store.deployed(run.flow)), graph, run)
+    unserved = [] if run.ending else (yield from _unserved(self, graph, run))
+    newer = _only_adds(program, graph)
     suspended = yield from descendants(self, loaded, "suspended", _MOST_SUSPENDED)
 
     def state() -> Any:
         if graph.input is None:
-            return from_stored(program.state if program else ANY, run.state, "state")
+            return from_stored(program.state if program else ANY, run.state, "state", newer)
         shape = program.fields[graph.input].shape if program else ANY
-        return from_stored(shape, run.state[graph.input], "input")
+        return from_stored(shape, run.state[graph.input], "input", newer)
 
-    return descriptions.describe(graph, loaded, state, served, suspended)
+    return descriptions.describe(graph, loaded, state, unserved, suspended)
+
+
+def _unserved(self: BaseHandle[S, O], graph: Graph, run: Run) -> Op[list[str]]:
+    served = can_serve((yield from self._store.deployed(run.flow)), graph, run)
+    names = [] if served else [run.flow]
+    waits = [*run.waits.values(), *run.detached.values()]
+    for name in sorted({callee.flow for w in waits if w.calls for callee in w.calls.callees}):
+        if name not in names and not (yield from self._store.deployed(name)):
+            names.append(name)
+    return names
+
+
+def _only_adds(program: Program | None, graph: Graph) -> bool:
+    """Whether the run's graph is ours with more fields, as it is in the course of a deploy."""
+    if program is None or program.graph is graph:
+        return False
+    return not differences(program.graph.document, graph)
 
 
 def descendants(
