@@ -3,6 +3,7 @@
 -- They are PL/pgSQL so that plans are kept without prepared statements, which PgBouncer cannot
 -- carry. A kept plan may date from when the tables were empty, so each statement reaches a big
 -- table only through a lateral subquery on its key, or by ctid, with other scans switched off.
+-- That makes the scans of the small tables look costly, so JIT must be off too.
 -- Those that search by anything else are planned anew for each call.
 --
 -- A batch is a JSON array of keys and numbers. Its events come apart from it, a line for each
@@ -261,7 +262,8 @@ end $$;
 -- it does if the command has committed and its reply was lost. The limits free the row if the
 -- caller freezes.
 create function lock_run(p_epoch uuid, p_scope text, p_run text, p_after bigint, p_token bigint)
-returns boolean language plpgsql set search_path from current set enable_seqscan = off as $$
+returns boolean language plpgsql set search_path from current set jit = off
+set enable_seqscan = off as $$
 begin
     perform enter_scope(p_epoch, p_scope, true);
     set local idle_in_transaction_session_timeout = '5s';

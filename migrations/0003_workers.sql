@@ -327,7 +327,8 @@ end $$;
 create function keep_evidence(
     p_epoch uuid, p_scope text, p_run text, p_visit bigint, p_attempt integer, p_node text,
     p_result json, p_revision bigint, p_token bigint
-) returns void language plpgsql set search_path from current set enable_seqscan = off as $$
+) returns void language plpgsql set search_path from current set jit = off
+set enable_seqscan = off as $$
 begin
     perform check_epoch(p_epoch);
     insert into evidence

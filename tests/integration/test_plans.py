@@ -129,3 +129,13 @@ def test_claims_ignore_finished_runs_under_an_old_snapshot_and_recover_after_vac
         db.sql("vacuum runs")
         session.lap()
         assert session.lap()["claim"] < 3 * before
+
+
+def test_no_function_makes_scans_look_costly_with_jit_on(db):
+    # It would spend 10 ms compiling a read of a one-row table, on every call.
+    settings = db.sql(
+        "select proname, proconfig from pg_proc where pronamespace = '{schema}'::regnamespace"
+    )
+    steered = {name: config for name, config in settings if "enable_seqscan=off" in (config or ())}
+    assert "commit_moments" in steered
+    assert [name for name, config in steered.items() if "jit=off" not in config] == []
