@@ -18,7 +18,11 @@ from stepwell.runtime.descriptions import (
     Suspension,
     Waiting,
 )
+from stepwell.runtime.feed import Committed, FeedEntry
 from stepwell.runtime.handles import AsyncHandle, Handle
+from stepwell.runtime.items import Emitted, Item
+from stepwell.runtime.receivers import AsyncReceiver, Receiver
+from stepwell.runtime.streams import AsyncStream, Stream
 from stepwell.values.custom import register_type
 
 __all__ = [
@@ -28,20 +32,27 @@ __all__ = [
     "All",
     "Ask",
     "AsyncHandle",
+    "AsyncReceiver",
+    "AsyncStream",
     "Call",
     "ChildFailure",
+    "Committed",
     "Context",
     "Counts",
     "Definition",
     "Description",
+    "Emitted",
     "Evidence",
     "Fail",
     "Failure",
+    "FeedEntry",
     "Flow",
     "Handle",
     "HistoryEntry",
+    "Item",
     "Map",
     "Question",
+    "Receiver",
     "Replace",
     "Retry",
     "Route",
@@ -50,6 +61,7 @@ __all__ = [
     "Signal",
     "Sleep",
     "StepwellError",
+    "Stream",
     "Suspension",
     "Wait",
     "Waiting",

@@ -173,6 +173,24 @@ class ResultTimeout(StepwellError, TimeoutError):
     code = "result_timeout"
 
 
+class ReceiveTimeout(StepwellError, TimeoutError):
+    """Nothing came in the time given. The receiver can be used again."""
+
+    code = "receive_timeout"
+
+
+class StreamClosed(StepwellError):
+    """The stream takes no more items, or has no more to give."""
+
+    code = "stream_closed"
+
+
+class OffsetExpired(StepwellError):
+    """The items that a reader needs next have been deleted."""
+
+    code = "offset_expired"
+
+
 class RunFailed(StepwellError):
     """The run ended in `failure`."""
 

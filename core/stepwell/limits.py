@@ -41,6 +41,13 @@ def check_reason(reason: object) -> str | None:
     return reason.encode(errors="backslashreplace").decode()
 
 
+def check_position(what: str, number: object) -> int:
+    """Return `number` if it can be an offset or a revision to read after."""
+    if type(number) is not int or not 0 <= number < 2**63:
+        raise InvalidArgument(f"{what} must be a whole number from 0, not {reprlib.repr(number)}")
+    return number
+
+
 def check_count(what: str, number: object) -> int:
     """Return `number` if it is a whole number of at least 1."""
     if type(number) is not int or number < 1:

@@ -36,6 +36,7 @@ def take_reports(draft: Draft, reports: Sequence[Report]) -> dict[str, Result]:
                 continue
         elif visit.undoes is not None:
             draft.emit(e.Undone(node, visit.undoes))
+            draft.items += report.result.published
             continue
         final[node] = report.result
         size += report.result.size
@@ -111,6 +112,9 @@ def cross(draft: Draft, results: list[tuple[str, Result]]) -> None:
     for node, result in results:
         if not result.wait and not result.failure:
             route(draft, node, result.outcome, before)
+    # Last, when nothing can halt the superstep any more.
+    for _, result in results:
+        draft.items += result.published
 
 
 def _check_conflicts(draft: Draft, results: list[tuple[str, Result]]) -> None:

@@ -40,7 +40,8 @@ def start_children(draft: Draft) -> None:
                 wait.calls.callees[position],
                 Parent(ancestors, wait.visit, index, has_undo),
             )
-            events = [e.Started(callee.flow, callee.fingerprint, draft.now, state, parent)]
+            trace = wait.calls.trace or run.trace
+            events = [e.Started(callee.flow, callee.fingerprint, draft.now, state, parent, trace)]
             child = fold(Run(run.scope, f"{prefix}{index}"), [events])
             draft.children.append(Moment(0, events, child, draft.now))
         draft.emit(e.ChildrenStarted(wait.visit, count))

@@ -35,6 +35,7 @@ class Objections:
 @attrs.define
 class Start:
     state: Json
+    trace: str | None = None
 
 
 @attrs.define

@@ -48,7 +48,8 @@ def decide(graph: Graph, run: Run, command: c.Command, now: int) -> Moment:
 def _start(draft: Draft, start: c.Start) -> None:
     if draft.run.revision:
         raise StartConflict(f"run {draft.run.id!r} has started already")
-    draft.emit(e.Started(draft.graph.name, draft.graph.fingerprint, draft.now, start.state))
+    graph = draft.graph
+    draft.emit(e.Started(graph.name, graph.fingerprint, draft.now, start.state, None, start.trace))
     _go_on(draft, {}, draft.now)
     if draft.run.closing:
         wind_down(draft, ())

@@ -22,6 +22,7 @@ class Started:
     at: int
     state: Json
     parent: Parent | None = None
+    trace: str | None = None
 
 
 @attrs.frozen

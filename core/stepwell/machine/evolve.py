@@ -50,7 +50,7 @@ def apply(run: Run, event: e.Event) -> None:
         case e.Patched():
             run.state = patched(run.state, event.changes)
         case e.Started():
-            run.flow, run.fingerprint = event.flow, event.fingerprint
+            run.flow, run.fingerprint, run.trace = event.flow, event.fingerprint, event.trace
             run.started_at, run.state, run.parent = event.at, event.state, event.parent
         case e.Completed():
             run.failure = None

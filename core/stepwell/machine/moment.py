@@ -11,6 +11,7 @@ from stepwell.machine.events import Event
 from stepwell.machine.evolve import apply, copy
 from stepwell.machine.messages import Content, Message
 from stepwell.machine.run import Run
+from stepwell.values.shape import Json
 
 
 class Disposition(enum.Enum):
@@ -34,6 +35,8 @@ class Moment:
     """The first moments of the runs that it starts."""
     messages: Sequence[tuple[str, Content]] = ()
     """What it puts into the inboxes of other runs of the scope, by their ids."""
+    items: Sequence[tuple[str, Json]] = ()
+    """What it adds to named streams."""
     taken: Sequence[Message] = ()
     """The messages that leave the inbox. If that has a `Stop` besides, the moment is void."""
     horizon: int | None = None
@@ -63,6 +66,7 @@ class Draft:
         "events",
         "graph",
         "horizon",
+        "items",
         "messages",
         "now",
         "run",
@@ -75,6 +79,7 @@ class Draft:
         self.events: list[Event] = []
         self.children: list[Moment] = []
         self.messages: list[tuple[str, Content]] = []
+        self.items: list[tuple[str, Json]] = []
         self.taken: Sequence[Message] = ()
         self.horizon: int | None = None
 
@@ -98,6 +103,7 @@ class Draft:
             self.now,
             self.children,
             self.messages,
+            self.items,
             self.taken,
             self.horizon,
         )

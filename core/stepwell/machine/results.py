@@ -40,6 +40,8 @@ class Calls:
     into: str | None = None
     errors: str | None = None
     limit: int | None = None
+    trace: str | None = None
+    """The trace context that the children start in."""
 
 
 @attrs.frozen
@@ -63,3 +65,5 @@ class Result:
     wait: WaitRequest | None = None
     failure: Failure | None = None
     size: int = 0
+    published: tuple[tuple[str, Json], ...] = ()
+    """Items for named streams. Like writes, they count only if the superstep commits."""

@@ -179,6 +179,8 @@ class Run:
     fingerprint: str = ""
     started_at: int = 0
     parent: Parent | None = None
+    trace: str | None = None
+    """The trace context that it was started in."""
     adopted: bool = False
     state: dict[str, Json] = attrs.Factory(dict)
     sealed: tuple[str, ...] = ()

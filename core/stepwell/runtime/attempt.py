@@ -8,18 +8,23 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeAlias
 
-from stepwell.errors import Fail, NodeTimeout, TooLarge, printable
+import attrs
+
+from stepwell.errors import Fail, InvalidArgument, NodeTimeout, TooLarge, printable
 from stepwell.graph.compiler import Program
 from stepwell.graph.parts import Body
 from stepwell.limits import MAX_GENERATIONS
 from stepwell.machine import Task
 from stepwell.machine.commands import Report
 from stepwell.machine.results import Result
-from stepwell.runtime.context import Context
+from stepwell.runtime.context import Context, log_fields
 from stepwell.runtime.deploys import revive
+from stepwell.runtime.items import stored_item
 from stepwell.runtime.results import failed, result_of
 from stepwell.runtime.vetting import check_state_accepts
 from stepwell.runtime.view import View
+from stepwell.values.shape import Json, Shape
+from stepwell.values.text import over_limit
 
 log = logging.getLogger("stepwell")
 
@@ -48,13 +53,18 @@ class Surroundings(Protocol):
 class Attempt:
     """Whatever the node does, an attempt comes to a report. `error` is what it raised."""
 
-    __slots__ = (
-        *("_around", "_awaiting", "_begun", "_context", "_interrupted", "_view"),
-        *("body", "error", "node", "program", "task"),
-    )
-
-    def __init__(self, around: Surroundings, program: Program, task: Task, view: View) -> None:
+    def __init__(
+        self,
+        around: Surroundings,
+        program: Program,
+        task: Task,
+        view: View,
+        emit: Callable[["Attempt", object], None],
+    ) -> None:
         self._around, self.program, self.task, self._view = around, program, task, view
+        self._emit, self._reported = emit, False
+        self._published: list[tuple[str, Json]] = []
+        self._published_size = 0
         self.node = program.nodes.get(task.visit.node)
         self.body = around.body(program, task.visit.node, undo=task.visit.undoes is not None)
         self.error: BaseException | None = None
@@ -65,6 +75,20 @@ class Attempt:
     @property
     def timeout(self) -> float | None:
         return self.node.timeout if self.node else None
+
+    def publish(self, stream: str, value: object, shape: Shape) -> None:
+        if self._reported:
+            raise InvalidArgument("ctx.publish was called after its node had returned")
+        limit = self.program.graph.max_bytes
+        stored, size = stored_item(shape, value, limit)
+        if (size := self._published_size + size + len(stream)) > limit:
+            raise over_limit("what this attempt has published", size, limit)
+        self._published.append((stream, stored))
+        self._published_size = size
+
+    def emit(self, value: object) -> None:
+        if not self._reported:
+            self._emit(self, value)
 
     def interrupt(self) -> None:
         """Cancel an async node, tell a `def` node through `ctx`, and skip one not yet begun."""
@@ -85,7 +109,9 @@ class Attempt:
             arguments = [self._argument()]
             if body.takes_context:
                 around = self._around
-                self._context = Context(self.task, around.time(), node.config, around.resources)
+                self._context = Context(
+                    self.task, around.time(), node.config, around.resources, self
+                )
                 arguments.append(self._context)
             if self._interrupted:
                 return self._fail(asyncio.CancelledError())
@@ -176,8 +202,9 @@ class Attempt:
 
     def _succeed(self, returned: object) -> Report:
         program, run, visit = self.program, self.task.run, self.task.visit
+        self._reported = True
         if visit.undoes is not None:
-            return Report(visit, Result())
+            return self._report(Result())
         try:
             result = result_of(program.graph, program, returned, self._around.callee)
             if result.writes and program.state.runs_code:
@@ -187,18 +214,24 @@ class Attempt:
                 raise TooLarge(f"children may be nested at most {MAX_GENERATIONS} deep")
         except Exception as error:
             return self._fail(error, returned=True)
-        return Report(visit, result)
+        return self._report(result)
+
+    def _report(self, result: Result) -> Report:
+        if self._published:
+            size = result.size + self._published_size
+            result = attrs.evolve(result, published=tuple(self._published), size=size)
+        return Report(self.task.visit, result)
 
     def _fail(self, error: BaseException, *, returned: bool = False) -> Report:
         run, visit = self.task.run, self.task.visit
-        result = failed(visit.node, error)
+        result, self._reported = failed(visit.node, error), True
         if not self._interrupted and result.failure:
             self.error = error
             log.warning(
                 "%s %d of run %r failed: %s\n    %s",
                 *("attempt" if visit.undoes is None else "undo attempt", visit.attempt, run.id),
                 *(result.failure, printable(result.failure.traceback)),
-                extra={"scope": run.scope, "run": run.id, "node": visit.node},
+                extra=log_fields(self.task),
             )
         # Only the node can vouch that nothing happened. A timeout or a bad return cannot.
         safe: tuple[type, ...] = (Fail, *(self.node.safe_errors if self.node else ()))

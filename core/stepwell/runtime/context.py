@@ -1,25 +1,55 @@
 """The `ctx` that a node may take."""
 
+import logging
 from datetime import datetime
-from typing import Any, Generic
+from typing import Any, Generic, Protocol
 
 from typing_extensions import TypeVar
 
 from stepwell.errors import Failure
 from stepwell.machine import Task
+from stepwell.runtime.inputs import check_own_id
+from stepwell.runtime.items import shape_of
 from stepwell.times import to_datetime
+from stepwell.values.shape import Shape
 
 R_co = TypeVar("R_co", covariant=True, default=Any)
+
+
+class Outlet(Protocol):
+    def publish(self, stream: str, value: object, shape: Shape) -> None: ...
+    def emit(self, value: object) -> None: ...
+
+
+def log_fields(task: Task) -> dict[str, object]:
+    run, visit = task.run, task.visit
+    return {"scope": run.scope, "run_id": run.id, "node": visit.node, "attempt": visit.attempt}
 
 
 class Context(Generic[R_co]):
     """What a node knows about its attempt. The type argument is the type of `resources`."""
 
-    __slots__ = ("_cancelled", "_config", "_now", "_resources", "_task")
+    __slots__ = ("_cancelled", "_config", "_now", "_outlet", "_resources", "_task")
 
-    def __init__(self, task: Task, now: int, config: Any, resources: R_co) -> None:
+    def __init__(self, task: Task, now: int, config: Any, resources: R_co, outlet: Outlet) -> None:
         self._task, self._now, self._config, self._resources = task, now, config, resources
-        self._cancelled = False
+        self._outlet, self._cancelled = outlet, False
+
+    def publish(self, stream: str, value: Any, type: Any = Any) -> None:
+        """Add an item to a named stream of the run's scope, when this node's writes commit.
+
+        So it is added exactly once, or not at all. `value` is JSON, or of the storable `type`.
+        """
+        self._outlet.publish(check_own_id("a stream's name", stream), value, shape_of(type))
+
+    def emit(self, value: Any) -> None:
+        """Send JSON to `run.stream()` now, whatever becomes of this attempt. It does not wait."""
+        self._outlet.emit(value)
+
+    @property
+    def log(self) -> "logging.LoggerAdapter[logging.Logger]":
+        """A logger whose records have `scope`, `run_id`, `node` and `attempt`."""
+        return logging.LoggerAdapter(logging.getLogger("stepwell.node"), log_fields(self._task))
 
     @property
     def run_id(self) -> str:

@@ -14,6 +14,8 @@ from stepwell.graph.graph import Graph
 from stepwell.machine import Moment, Run
 from stepwell.machine.messages import Outcome, Pending, Signalled, Stop
 from stepwell.machine.results import Result
+from stepwell.machine.run import CHILD_MARK
+from stepwell.runtime.telemetry import Telemetry
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -26,6 +28,45 @@ class Header:
 
     flow: str
     fingerprint: str
+    revision: int = 0
+    ended: bool = False
+
+
+@attrs.frozen
+class Mark:
+    """A reader's position: in a stream's `items`, a run's `moments`, or a scope's `feed`.
+
+    In a feed it is after the revision `after` of the run `name`, which stands at `position`.
+    """
+
+    kind: Literal["items", "moments", "feed"]
+    scope: str
+    name: str
+    after: int
+    position: int = 0
+
+
+@attrs.frozen
+class StoredItem:
+    offset: int
+    at: int
+    text: str
+
+
+@attrs.frozen
+class StoredItems:
+    """`head` is the last offset that the stream has given out."""
+
+    items: Sequence[StoredItem]
+    head: int
+    closed: bool
+    queued: bool = False
+    """Whether more have committed and have yet to get their offsets."""
+
+
+def output_stream(run_id: str) -> str:
+    """The name of the stream that a run's nodes emit to. No named stream can have it."""
+    return CHILD_MARK + run_id
 
 
 @attrs.frozen
@@ -71,6 +112,11 @@ Only a signal finds a run `full`.
 
 
 class Store(Protocol):
+    telemetry: Telemetry | None
+
+    def within(self, conn: Any, op: Op[T]) -> Op[T]:
+        """Run `op` in the caller's transaction, if there is a `conn`."""
+
     def new_id(self) -> str: ...
 
     def now(self) -> Op[int]: ...
@@ -110,6 +156,23 @@ class Store(Protocol):
 
         False if that has no events.
         """
+
+    def publish(self, scope: str, stream: str, id: str, text: str) -> Op[Receipt]: ...
+
+    def close_stream(self, scope: str, stream: str) -> Op[None]: ...
+
+    def items(self, scope: str, stream: str, after: int, limit: int) -> Op[StoredItems]:
+        """At least one if there is any, but fewer than `limit` if they are large."""
+
+    def position(self, scope: str, stream: str, consumer: str) -> Op[int | None]: ...
+
+    def ack(self, scope: str, stream: str, consumer: str, offset: int) -> Op[bool]: ...
+
+    def feed(self, mark: Mark, limit: int) -> Op[tuple[list[tuple[Mark, str, StoredMoment]], bool]]:
+        """The next moments, each with its place and its flow, and whether more are held back."""
+
+    def park(self, mark: Mark | None, timeout: float | None) -> Op[bool]:
+        """Until there is something after `mark`, or it is closed. False after `timeout`."""
 
     def wait(
         self, scope: str, id: str, timeout: float | None

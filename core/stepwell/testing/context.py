@@ -3,14 +3,32 @@
 from datetime import UTC, datetime
 from typing import Any
 
+import attrs
+
 from stepwell.errors import Failure
 from stepwell.machine import Run, Task
 from stepwell.machine.run import Visit
 from stepwell.runtime.client import DEFAULT_SCOPE
 from stepwell.runtime.context import Context
+from stepwell.runtime.items import stored_item
 from stepwell.times import instant
+from stepwell.values.containers import ANY
+from stepwell.values.shape import Shape
 
 DEFAULT_NOW = datetime(2030, 1, 1, tzinfo=UTC)
+
+
+@attrs.frozen
+class _Lists:
+    published: list[tuple[str, Any]]
+    emitted: list[Any]
+
+    def publish(self, stream: str, value: object, shape: Shape) -> None:
+        stored_item(shape, value)
+        self.published.append((stream, value))
+
+    def emit(self, value: object) -> None:
+        self.emitted.append(stored_item(ANY, value)[0])
 
 
 def make_context(
@@ -23,7 +41,13 @@ def make_context(
     attempt: int = 1,
     now: datetime = DEFAULT_NOW,
     error: Failure | None = None,
+    published: list[tuple[str, Any]] | None = None,
+    emitted: list[Any] | None = None,
 ) -> Context[Any]:
-    """A `ctx` to pass to a node's function. Its `key` depends only on `scope` and `run_id`."""
+    """A `ctx` to pass to a node's function. Its `key` depends only on `scope` and `run_id`.
+
+    What the node publishes, as (stream, value), and emits is checked and added to those lists.
+    """
+    outlet = _Lists([] if published is None else published, [] if emitted is None else emitted)
     task = Task(Run(scope, run_id), Visit(node, 1, error, attempt=attempt))
-    return Context(task, instant("now", now), config, resources)
+    return Context(task, instant("now", now), config, resources, outlet)

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,10 +19,12 @@ from stepwell.machine.messages import Content, Message, Stop
 from stepwell.machine.stored import EVENT_FORMAT, dump_events, load_run
 from stepwell.runtime.attempt import Attempt
 from stepwell.runtime.deploys import examine
-from stepwell.runtime.store import LateResult
+from stepwell.runtime.items import emitted_text
+from stepwell.runtime.store import LateResult, StoredItem, output_stream
 from stepwell.runtime.vetting import vet
 from stepwell.runtime.view import View
 from stepwell.testing.nodes import Caller, Stubs
+from stepwell.values.text import dumps
 
 
 @attrs.define(eq=False)
@@ -39,6 +42,14 @@ class Kept:
     """Its one valid entry in the queue."""
 
 
+@attrs.define
+class KeptStream:
+    items: list[StoredItem] = attrs.Factory(list)
+    ids: set[str] = attrs.Factory(set)
+    consumers: dict[str, int] = attrs.Factory(dict)
+    closed: bool = False
+
+
 class Engine:
     """The `Surroundings` of its attempts."""
 
@@ -51,6 +62,9 @@ class Engine:
     ) -> None:
         self.clock, self.resources = clock, resources
         self.runs: dict[tuple[str, str], Kept] = {}
+        self.streams = defaultdict[tuple[str, str], KeptStream](KeptStream)
+        self.feeds = defaultdict[str, list[tuple[Kept, int]]](list)
+        """Each scope's moments, as a run and a revision."""
         self.graphs: dict[str, Graph] = {}
         """Every version that has been deployed."""
         self._given_stubs, self._caller = stubs, Caller()
@@ -118,7 +132,9 @@ class Engine:
     def _attempt(self, kept: Kept, program: Program) -> list[Report]:
         view = kept.view = kept.view or View(program, kept.run.state)
         tasks = plan(program.graph, kept.run, self.clock, self._holder)
-        attempts = self._stepping[kept] = [Attempt(self, program, task, view) for task in tasks]
+        attempts = self._stepping[kept] = [
+            Attempt(self, program, task, view, self._emit) for task in tasks
+        ]
         reports = self._caller.attempt(attempts)
         for attempt in attempts:
             if attempt.error and attempt.task.visit.undoes is None:
@@ -136,11 +152,23 @@ class Engine:
         if not moment.events:
             return
         kept.log.append((moment.at, moment.events))
-        kept.run = moment.run
+        kept.run, scope = moment.run, moment.run.scope
+        self.feeds[scope].append((kept, moment.run.revision))
+        for stream, value in moment.items:
+            self.add_item(scope, stream, dumps(value))
         kept.view = kept.view and kept.view.after(moment.events, moment.run.state)
         kept.children += map(self.create, moment.children)
         for id, content in moment.messages:
             self.deliver(self.runs[moment.run.scope, id], content)
+
+    def add_item(self, scope: str, stream: str, text: str) -> None:
+        items = self.streams[scope, stream].items
+        items.append(StoredItem(len(items) + 1, self.clock, text))
+
+    def _emit(self, attempt: Attempt, value: object) -> None:
+        run, limit = attempt.task.run, attempt.program.graph.max_bytes
+        text = emitted_text(attempt.task, self._holder, value, limit)
+        self.add_item(run.scope, output_stream(run.id), text)
 
     def deliver(self, kept: Kept, content: Content) -> None:
         if kept.run.ending:

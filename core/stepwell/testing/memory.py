@@ -3,14 +3,24 @@
 import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, ParamSpec, TypeVar
+from typing import Any, Literal, ParamSpec, TypeVar
 
-from stepwell.errors import ResultTimeout
 from stepwell.graph.graph import Graph
 from stepwell.machine import Moment, Run
 from stepwell.machine.messages import Outcome, Pending, Signalled
+from stepwell.machine.run import CHILD_MARK
 from stepwell.machine.stored import EVENT_FORMAT, dump_events
-from stepwell.runtime.store import Header, Loaded, Op, Outgoing, Receipt, StoredMoment
+from stepwell.runtime.store import (
+    Header,
+    Loaded,
+    Mark,
+    Op,
+    Outgoing,
+    Receipt,
+    StoredItems,
+    StoredMoment,
+)
+from stepwell.runtime.telemetry import Telemetry
 from stepwell.testing.engine import Engine, Kept
 from stepwell.times import SECOND
 
@@ -31,9 +41,15 @@ def _at_once(function: Callable[P, T]) -> Callable[P, Op[T]]:
 
 
 class MemoryStore:
+    telemetry: Telemetry | None = None
+
     def __init__(self, engine: Engine) -> None:
         self._engine, self._runs = engine, engine.runs
         self._ids = itertools.count(1)
+
+    def within(self, conn: Any, op: Op[T]) -> Op[T]:
+        """There is no transaction to join, so code under test may pass any `conn`."""
+        return op
 
     def new_id(self) -> str:
         return f"auto-{next(self._ids)}"
@@ -71,7 +87,7 @@ class MemoryStore:
     @_at_once
     def header(self, scope: str, id: str) -> Header | None:
         kept = self._runs.get((scope, id))
-        return Header(kept.run.flow, kept.run.fingerprint) if kept else None
+        return _header(kept.run) if kept else None
 
     @_at_once
     def load(self, scope: str, ids: Sequence[str]) -> list[Loaded | None]:
@@ -128,23 +144,83 @@ class MemoryStore:
         return bool(moment.events)
 
     @_at_once
+    def publish(self, scope: str, stream: str, id: str, text: str) -> Receipt:
+        kept = self._engine.streams[scope, stream]
+        if id in kept.ids or kept.closed:
+            return "duplicate" if id in kept.ids else "terminal"
+        kept.ids.add(id)
+        self._engine.add_item(scope, stream, text)
+        return "accepted"
+
+    @_at_once
+    def close_stream(self, scope: str, stream: str) -> None:
+        self._engine.streams[scope, stream].closed = True
+
+    @_at_once
+    def items(self, scope: str, stream: str, after: int, limit: int) -> StoredItems:
+        items = self._engine.streams[scope, stream].items
+        return StoredItems(items[after : after + limit], len(items), self._is_closed(scope, stream))
+
+    def _is_closed(self, scope: str, stream: str) -> bool:
+        if stream.startswith(CHILD_MARK):
+            return bool(self._runs[scope, stream[1:]].run.ending)
+        return self._engine.streams[scope, stream].closed
+
+    @_at_once
+    def position(self, scope: str, stream: str, consumer: str) -> int | None:
+        return self._engine.streams[scope, stream].consumers.get(consumer)
+
+    @_at_once
+    def ack(self, scope: str, stream: str, consumer: str, offset: int) -> bool:
+        consumers = self._engine.streams[scope, stream].consumers
+        before = consumers.get(consumer, 0)
+        consumers[consumer] = max(before, offset)
+        return offset > before
+
+    @_at_once
+    def feed(self, mark: Mark, limit: int) -> tuple[list[tuple[Mark, str, StoredMoment]], bool]:
+        page, rows = self._engine.feeds[mark.scope][mark.position : mark.position + limit], []
+        for position, (kept, revision) in enumerate(page, start=mark.position + 1):
+            place = Mark("feed", mark.scope, kept.run.id, revision, position)
+            rows.append((place, kept.run.flow, _stored(kept, revision - 1, 1)[0]))
+        return rows, False
+
+    @_at_once
+    def park(self, mark: Mark | None, timeout: float | None) -> bool:
+        def has_news() -> bool:
+            if mark is None or mark.kind == "feed":
+                return mark is not None and len(self._engine.feeds[mark.scope]) > mark.position
+            if mark.kind == "moments":
+                return self._runs[mark.scope, mark.name].run.revision > mark.after
+            count = len(self._engine.streams[mark.scope, mark.name].items)
+            return count > mark.after or self._is_closed(mark.scope, mark.name)
+
+        return self._run_until(has_news, timeout)
+
+    @_at_once
     def wait(
         self, scope: str, id: str, timeout: float | None
     ) -> tuple[Header, Outcome | None] | None:
-        kept, engine = self._runs.get((scope, id)), self._engine
-        if kept is None:
-            return None
+        if kept := self._runs.get((scope, id)):
+            self._run_until(lambda: bool(kept.run.ending), timeout)
+            return _header(kept.run), None
+        return None
+
+    def _run_until(self, condition: Callable[[], bool], timeout: float | None) -> bool:
+        """Wait in virtual time. With no `timeout`, give up if the timers run out or never do."""
+        engine, timers = self._engine, 0
         until = None if timeout is None else engine.clock + round(timeout * SECOND)
-        timers = 0
-        while not kept.run.ending:
+        while not condition():
             before = engine.clock
-            if not engine.step(until):
+            if (until is None and timers > _MOST_TIMERS) or not engine.step(until):
                 engine.clock = max(engine.clock, until or engine.clock)
-                break
+                return False
             timers += engine.clock > before
-            if until is None and timers > _MOST_TIMERS:
-                raise ResultTimeout(f"run {id!r} has not ended after {_MOST_TIMERS:,} timers")
-        return Header(kept.run.flow, kept.run.fingerprint), None
+        return True
+
+
+def _header(run: Run) -> Header:
+    return Header(run.flow, run.fingerprint, run.revision, bool(run.ending))
 
 
 def _birth(run: Run) -> int:

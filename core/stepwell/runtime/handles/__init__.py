@@ -5,8 +5,12 @@ from typing import Any
 from typing_extensions import TypeVar
 
 from stepwell.graph.flow import Definition
+from stepwell.runtime.descriptions import HistoryEntry
 from stepwell.runtime.handles import answers, commands, reads
 from stepwell.runtime.handles.base import BaseHandle, O, S
+from stepwell.runtime.handles.following import HistorySource, OutputSource
+from stepwell.runtime.items import Emitted
+from stepwell.runtime.receivers import AsyncReceiver, Receiver
 from stepwell.runtime.store import awaiting, blocking
 
 ChildState = TypeVar("ChildState", default=Any)
@@ -27,6 +31,14 @@ class Handle(BaseHandle[S, O]):
     suspend = blocking(commands.suspend)
     release = blocking(commands.release)
     resolve = blocking(commands.resolve)
+
+    def watch(self, *, after: int = 0) -> Receiver[HistoryEntry]:
+        """The run's moments after a revision, as they commit, until it ends."""
+        return Receiver(self._store, self._drive, HistorySource(self, after))
+
+    def stream(self, *, after: int = 0) -> Receiver[Emitted]:
+        """What the run's nodes emit, after an offset, until it ends."""
+        return Receiver(self._store, self._drive, OutputSource(self, after))
 
     def children(
         self, flow: Definition[ChildState, ChildOutput] | str | None = None
@@ -52,6 +64,14 @@ class AsyncHandle(BaseHandle[S, O]):
     suspend = awaiting(commands.suspend)
     release = awaiting(commands.release)
     resolve = awaiting(commands.resolve)
+
+    def watch(self, *, after: int = 0) -> AsyncReceiver[HistoryEntry]:
+        """`Handle.watch`, for `async for`."""
+        return AsyncReceiver(self._store, self._drive, HistorySource(self, after))
+
+    def stream(self, *, after: int = 0) -> AsyncReceiver[Emitted]:
+        """`Handle.stream`, for `async for`."""
+        return AsyncReceiver(self._store, self._drive, OutputSource(self, after))
 
     async def children(
         self, flow: Definition[ChildState, ChildOutput] | str | None = None

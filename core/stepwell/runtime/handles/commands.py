@@ -24,13 +24,22 @@ _NOT_GIVEN: Any = object()
 
 
 def signal(
-    self: BaseHandle[S, O], signal: Signal | str, value: Any = None, *, id: str | None = None
+    self: BaseHandle[S, O],
+    signal: Signal | str,
+    value: Any = None,
+    *,
+    id: str | None = None,
+    conn: Any = None,
 ) -> Op[bool]:
-    """Send a signal, which is stored when this returns.
+    """Send a signal, which is stored when this returns, or with `conn` when the caller commits.
 
     Returns False if a signal with this `id` and content was sent before.
     """
     id = self._store.new_id() if id is None else check_id("a signal's id", id)
+    return (yield from self._store.within(conn, _send_signal(self, signal, value, id)))
+
+
+def _send_signal(self: BaseHandle[S, O], signal: Signal | str, value: Any, id: str) -> Op[bool]:
     graph = self._program.graph if self._program else (yield from _current_graph(self))
     while True:
         name, stored = signal_name(graph, signal), None
@@ -47,14 +56,17 @@ def signal(
 
 
 def cancel(
-    self: BaseHandle[S, O], reason: str | None = None, *, actor: str | None = None
+    self: BaseHandle[S, O], reason: str | None = None, *, actor: str | None = None, conn: Any = None
 ) -> Op[bool]:
     """Ask the run to stop, cancel its children and undo its finished visits.
 
-    The request is stored when this returns, and no further node starts. Returns False if the run
-    has been asked before.
+    The request is stored when this returns, or with `conn` when the caller commits, and then no
+    further node starts. Returns False if the run has been asked before.
     """
-    stop = Stop(**_signed(reason, actor))
+    return (yield from self._store.within(conn, _send_stop(self, Stop(**_signed(reason, actor)))))
+
+
+def _send_stop(self: BaseHandle[S, O], stop: Stop) -> Op[bool]:
     while True:
         outgoing = Outgoing((yield from _current_graph(self)), stop, _CANCEL_ID, "")
         receipt = yield from self._store.send(self.scope, self.id, outgoing)

@@ -7,7 +7,7 @@ from stepwell.graph.compiler import Program
 from stepwell.graph.flow import Definition
 from stepwell.graph.graph import Graph
 from stepwell.graph.versions import differences
-from stepwell.limits import check_count, check_id
+from stepwell.limits import check_count, check_id, check_position
 from stepwell.machine import Run
 from stepwell.machine.adoption import can_serve
 from stepwell.machine.stored import load_events
@@ -102,11 +102,14 @@ def history(
     self: BaseHandle[S, O], *, after: int = 0, limit: int | None = None
 ) -> Op[list[HistoryEntry]]:
     """The committed moments after the revision `after`, oldest first; at most `limit` of them."""
-    if type(after) is not int or after < 0:
-        raise errors.InvalidArgument(f"after must be a revision or 0, not {after!r}")
+    check_position("after", after)
     if limit is not None:
         check_count("limit", limit)
     yield from self._header()
+    return (yield from entries(self, after, limit))
+
+
+def entries(self: BaseHandle[S, O], after: int, limit: int | None) -> Op[list[HistoryEntry]]:
     moments = yield from self._store.moments(self.scope, self.id, after, limit)
     return [
         HistoryEntry(m.revision, to_datetime(m.at), tuple(load_events(m.format, m.events)))
