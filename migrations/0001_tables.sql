@@ -6,7 +6,10 @@
 -- One row. The epoch is random, since a counter would repeat after a restore.
 create table store (
     id uuid not null,
-    epoch uuid not null
+    epoch uuid not null,
+    -- See `feed_position`.
+    base bigint not null default (extract(epoch from clock_timestamp()) * 1e9)::bigint,
+    written_by xid not null default pg_current_xact_id()::xid
 );
 insert into store values (gen_random_uuid(), gen_random_uuid());
 
@@ -37,6 +40,9 @@ create table runs (
     id text collate "C" not null,
     revision bigint not null,
     claim bigint,
+    -- Its last moment's place in the feed, and the last offset of its own stream.
+    position bigint not null default 0,
+    emitted bigint not null default 0,
     -- When a worker should next take the run. Under a claim, the end of the lease.
     wake_at timestamptz,
     created_at timestamptz not null,
@@ -82,8 +88,11 @@ create table moments (
     token bigint,
     format smallint not null,
     events json not null,
+    position bigint,
     primary key (scope, run_id, revision)
 );
+-- Partial, so that no plan for reading one run can take it for the primary key.
+create index moments_feed on moments (scope, position, run_id, revision) where position is not null;
 
 -- A cache. Any row may be deleted.
 create table snapshots (
@@ -112,7 +121,8 @@ create table inbox (
 ) with (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 1000);
 create index inbox_unwoken on inbox (at) where not woken;
 
--- Every signal id, and the cancel, that a run has accepted.
+-- Every signal id, and the cancel, that a run has accepted. Also the ids of a named stream's items,
+-- under a line break and its name, which no run can have as its id.
 create table receipts (
     scope text collate "C" not null,
     run_id text collate "C" not null,
@@ -134,6 +144,44 @@ create table evidence (
     primary key (scope, run_id, visit, attempt)
 );
 
+create table streams (
+    scope text collate "C" not null,
+    name text collate "C" not null,
+    head bigint not null default 0,
+    closed boolean not null default false,
+    primary key (scope, name)
+) with (fillfactor = 70);
+
+-- Items that have no offset yet. A sequence would leave gaps and pass over a slow publisher, and a
+-- counter would make every publisher wait for a caller's transaction.
+create table stream_queue (
+    scope text collate "C" not null,
+    stream text collate "C" not null,
+    number bigint generated always as identity,
+    at timestamptz not null,
+    value json not null,
+    primary key (scope, stream, number)
+) with (autovacuum_vacuum_scale_factor = 0.01, autovacuum_vacuum_threshold = 1000);
+
+create table stream_items (
+    scope text collate "C" not null,
+    stream text collate "C" not null,
+    number bigint not null,
+    at timestamptz not null,
+    size integer not null,
+    value json not null,
+    primary key (scope, stream, number)
+);
+
+create table stream_consumers (
+    scope text collate "C" not null,
+    stream text collate "C" not null,
+    name text collate "C" not null,
+    number bigint not null,
+    token bigint not null,
+    primary key (scope, stream, name)
+) with (fillfactor = 70);
+
 create table disabled_scopes (
     scope text collate "C" primary key,
     at timestamptz not null default clock_timestamp()
@@ -148,6 +196,21 @@ end;
 
 create function instant(bigint) returns timestamptz language sql stable
 return to_timestamp(0) + $1 * interval '1 microsecond';
+
+-- A transaction's place in the feed. A run's moment takes this or its last moment's, whichever is
+-- later, so a run stays in order; a reader stays below the oldest open transaction, so it skips
+-- nothing. Transaction ids start again in a restored store. A new epoch therefore has a new base,
+-- and until it gets one, a store whose row was restored from a dump counts from far ahead.
+create function feed_position(p_transaction xid8) returns bigint
+language plpgsql stable set search_path from current as $$
+begin
+    return p_transaction::text::bigint
+        + (select base + case when xmin = written_by then 0 else 1::bigint << 40 end from store);
+end $$;
+
+-- Whether this is a caller's transaction, which may stay open for long.
+create function is_joined() returns boolean language sql stable
+return current_setting('stepwell.joined', true) is not distinct from 'on';
 
 -- Volatile, and called first: its lock on `store` lasts to the commit, so that no write can cross
 -- a change of the epoch.
@@ -164,6 +227,10 @@ create function enter_scope(p_epoch uuid, p_scope text, p_writing boolean) retur
 language plpgsql set search_path from current as $$
 begin
     perform check_epoch(p_epoch), set_config('stepwell.scope', p_scope, true);
+    if p_writing and not is_joined() then
+        -- A caller's transaction may hold the same key. Do not hold a connection, or a batch, for it.
+        set local lock_timeout = '100ms';
+    end if;
     if p_writing and exists (select from disabled_scopes where scope = p_scope) then
         raise 'the scope is disabled' using errcode = 'SW002', detail = p_scope;
     end if;

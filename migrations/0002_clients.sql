@@ -57,8 +57,10 @@ set plan_cache_mode = force_generic_plan as $$
 declare
     v_now timestamptz := clock_timestamp();
     v_made bigint;
+    v_position bigint;
 begin
     perform enter_scope(p_epoch, p_scope, true);
+    v_position := feed_position(pg_current_xact_id());
     -- In key order, so that two batches cannot deadlock.
     with batch as materialized (
         select distinct on (b.scope collate "C", b.id collate "C") b.*
@@ -72,16 +74,18 @@ begin
             as b (scope, id, token, flow, fingerprint, status, ended, outcome, events, n)
         order by b.scope collate "C", b.id collate "C", b.n
     ), made as (
-        insert into runs
-            (scope, id, revision, wake_at, created_at, ended_at, status, flow, fingerprint, outcome)
-        select b.scope, b.id, 1, case when b.ended is null then v_now end, v_now,
+        insert into runs (
+            scope, id, revision, position, wake_at, created_at, ended_at, status, flow, fingerprint,
+            outcome
+        )
+        select b.scope, b.id, 1, v_position, case when b.ended is null then v_now end, v_now,
             case when b.ended then v_now end, b.status, b.flow, b.fingerprint, b.outcome::json
         from batch b
         on conflict do nothing
         returning runs.scope, runs.id
     )
-    insert into moments (scope, run_id, revision, at, token, format, events)
-    select b.scope, b.id, 1, v_now, b.token, p_format, b.events::json
+    insert into moments (scope, run_id, revision, at, token, format, events, position)
+    select b.scope, b.id, 1, v_now, b.token, p_format, b.events::json, v_position
     from batch b join made m on (m.scope, m.id) = (b.scope, b.id);
     get diagnostics v_made = row_count;
 
@@ -101,13 +105,15 @@ begin
 end $$;
 
 create function read_headers(p_epoch uuid, p_batch json)
-returns table (entry bigint, flow text, fingerprint text, ended boolean, outcome text)
+returns table (
+    entry bigint, flow text, fingerprint text, revision bigint, ended boolean, outcome text
+)
 language plpgsql stable set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
 begin
     perform check_epoch(p_epoch);
     return query
-    select b.n, r.flow, r.fingerprint, r.ended_at is not null, r.outcome::text
+    select b.n, r.flow, r.fingerprint, r.revision, r.ended_at is not null, r.outcome::text
     from rows from (json_to_recordset(p_batch) as (scope text, id text))
         with ordinality as b (scope, id, n),
         lateral (select * from runs where (runs.scope, runs.id) = (b.scope, b.id) offset 0) r;
@@ -250,7 +256,8 @@ begin
         exit when found;
     end loop;
     receipt := 'accepted';
-    woken := wake_run(p_scope, p_run);
+    -- A lock on the run would last until the caller commits.
+    woken := case when is_joined() then false else wake_run(p_scope, p_run) end;
     insert into inbox (scope, run_id, at, woken, size, kind, name, content)
     values (
         p_scope, p_run, clock_timestamp(), woken, octet_length(p_content::text),

@@ -129,7 +129,7 @@ begin
             wake_at = v_now + p_lease * interval '1 microsecond'
         from unnest(v_rows, v_inherited) due (row, inherited) where r.ctid = due.row
         returning json_build_array(
-            scope, id, fingerprint, due.inherited, micros(created_at), claim
+            scope, id, fingerprint, due.inherited, micros(created_at), claim, emitted
         ) as run
     )
     select coalesce(json_agg(run), '[]') into v_runs from claimed;
@@ -166,9 +166,9 @@ begin
     where ctid = any (v_rows);
 end $$;
 
--- Stores what committed moments bring about in other runs: children, and messages.
+-- Stores what committed moments bring about elsewhere: children, messages and stream items.
 create function deliver(
-    p_format integer, p_now timestamptz, p_batch json, p_bodies text, p_void bigint[]
+    p_format integer, p_now timestamptz, p_position bigint, p_batch json, p_bodies text, p_void bigint[]
 ) returns void language plpgsql set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
 begin
@@ -176,29 +176,40 @@ begin
         select * from rows from (
             json_to_recordset(p_batch) as (
                 entry bigint, scope text, id text, kind text, flow text, fingerprint text,
-                ancestors text[], birth bigint
+                ancestors text[], birth bigint, number bigint
             ),
             string_to_table(p_bodies, E'\n')
-        ) as b (entry, scope, id, kind, flow, fingerprint, ancestors, birth, body)
+        ) with ordinality
+            as b (entry, scope, id, kind, flow, fingerprint, ancestors, birth, number, body, n)
         where b.entry <> all (p_void)
     ), children as (
         insert into runs (
-            scope, id, revision, wake_at, created_at, status, flow, fingerprint,
+            scope, id, revision, position, wake_at, created_at, status, flow, fingerprint,
             birth, root, parent, ancestors
         )
-        select scope, id, 1, p_now, p_now, 'ready', flow, fingerprint,
+        select scope, id, 1, p_position, p_now, p_now, 'ready', flow, fingerprint,
             birth, ancestors[1], ancestors[cardinality(ancestors)], ancestors
         from batch where kind is null
     ), logged as (
-        insert into moments (scope, run_id, revision, at, token, format, events)
-        select scope, id, 1, p_now, 0, p_format, body::json from batch where kind is null
+        insert into moments (scope, run_id, revision, at, token, format, events, position)
+        select scope, id, 1, p_now, 0, p_format, body::json, p_position from batch where kind is null
+    ), published as (
+        insert into stream_queue (scope, stream, at, value)
+        select scope, id, p_now, body::json from batch where kind = 'item' and number is null
+        order by n
+    ), emitted as (
+        -- After a lost reply they come again.
+        insert into stream_items
+        select scope, id, number, p_now, octet_length(body), body::json
+        from batch where number is not null
+        on conflict do nothing
     )
     insert into inbox (scope, run_id, at, woken, size, kind, content)
     select b.scope, b.id, p_now, wake_run(b.scope, b.id), octet_length(b.body), b.kind, b.body::json
     from batch b, lateral (
         select from runs where (scope, id) = (b.scope, b.id) and ended_at is null offset 0
     ) receiver
-    where b.kind is not null;
+    where b.kind <> 'item';
 end $$;
 
 -- Group commit. Each entry commits whole if its fences hold, or not at all:
@@ -222,9 +233,11 @@ declare
     v_now timestamptz := clock_timestamp();
     v_lease interval := p_lease * interval '1 microsecond';
     v_void bigint[] := '{}';
+    v_position bigint;
     v_entry record;
 begin
     perform check_epoch(p_epoch);
+    v_position := feed_position(pg_current_xact_id());
     for v_entry in
         with judged as materialized (
             select b.*, r.ctid as row, mail.count > coalesce(cardinality(b.taken), 0) as mail,
@@ -244,12 +257,12 @@ begin
                     scope text, id text, token bigint, revision bigint, status text,
                     unread integer, holds text[], asking boolean, fingerprint text,
                     release boolean, wake bigint, ended boolean, outcome text,
-                    taken bigint[], stops integer, horizon bigint, early integer
+                    taken bigint[], stops integer, horizon bigint, early integer, emitted bigint
                 ),
                 string_to_table(p_events, E'\n', '')
             ) with ordinality as b (
                 scope, id, token, revision, status, unread, holds, asking, fingerprint,
-                release, wake, ended, outcome, taken, stops, horizon, early, events, n
+                release, wake, ended, outcome, taken, stops, horizon, early, emitted, events, n
             )
             left join lateral (
                 select ctid, claim, revision from runs where (scope, id) = (b.scope, b.id)
@@ -264,6 +277,8 @@ begin
             -- A row that changed since this statement began is locked but not seen here: `busy`.
             update runs r set
                 revision = j.revision + (j.events is not null)::integer,
+                position = greatest(r.position, v_position),
+                emitted = greatest(r.emitted, j.emitted),
                 status = coalesce(j.status, 'ready'),
                 unread = coalesce(j.unread, 0),
                 holds = j.holds,
@@ -285,10 +300,10 @@ begin
                 outcome = j.outcome::json
             from judged j
             where r.ctid = j.row and j.fence is null
-            returning j.n, j.scope, j.id, j.token, j.events, r.revision
+            returning j.n, j.scope, j.id, j.token, j.events, r.revision, r.position
         ), logged as (
-            insert into moments (scope, run_id, revision, at, token, format, events)
-            select m.scope, m.id, m.revision, v_now, m.token, p_format, m.events::json
+            insert into moments (scope, run_id, revision, at, token, format, events, position)
+            select m.scope, m.id, m.revision, v_now, m.token, p_format, m.events::json, m.position
             from moved m where m.events is not null
         )
         select * from (
@@ -319,7 +334,7 @@ begin
         end if;
     end loop;
     if p_deliveries is not null then
-        perform deliver(p_format, v_now, p_deliveries, p_bodies, v_void);
+        perform deliver(p_format, v_now, v_position, p_deliveries, p_bodies, v_void);
     end if;
 end $$;
 

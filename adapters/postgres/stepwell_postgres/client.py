@@ -8,13 +8,15 @@ from stepwell.errors import InvalidArgument
 from stepwell.limits import check_count
 from stepwell.runtime.client import DEFAULT_SCOPE, AwaitingClient, BaseClient, BlockingClient
 from stepwell.runtime.store import Op
+from stepwell.runtime.telemetry import Telemetry
 from stepwell.times import Duration, seconds
 from stepwell_postgres.identity import StoreOptions, identify
 from stepwell_postgres.io.address import DEFAULT_SCHEMA, Address, to_conninfo
 from stepwell_postgres.io.batching import Batcher
 from stepwell_postgres.io.driver import AsyncDriver, Driver, perform, perform_async
+from stepwell_postgres.io.joining import join, join_async
 from stepwell_postgres.io.loop_thread import LoopThread
-from stepwell_postgres.io.requests import Batch, Watch
+from stepwell_postgres.io.requests import Batch, Joined, Watch
 from stepwell_postgres.store import PostgresStore
 from stepwell_postgres.watcher import Watcher
 
@@ -32,10 +34,11 @@ class _Session:
         connections: int,
         poll: float,
         patience: float,
+        telemetry: Telemetry | None,
     ) -> None:
         self.address, self.options, self.listen = address, options, listen
         self.connections, self.poll, self.patience = connections, poll, patience
-        self.store = PostgresStore()
+        self.store = PostgresStore(telemetry)
         self.opened = self.closed = False
         self.watcher: Watcher | None = None
 
@@ -49,7 +52,7 @@ class _Session:
     def watcher_on(self, driver: AsyncDriver) -> Watcher:
         self.check_not_closed()
         if self.watcher is None:
-            self.watcher = Watcher(driver, self.store.identity, self.listen, self.poll)
+            self.watcher = Watcher(driver, self.listen, self.store.identity.channel, self.poll)
         return self.watcher
 
     async def close_async(self, driver: AsyncDriver) -> None:
@@ -91,12 +94,15 @@ class _BlockingSession(_Session):
         return perform(op, self._reply_to)
 
     def _reply_to(self, request: Any) -> Any:
+        if isinstance(request, Joined):
+            return join(self.address, request)
         if not isinstance(request, Watch):
             return self._driver.reply_to(request)
-        # Often the run has ended, and no thread is needed.
-        [sighting] = self._driver.run(self.store.sight([(request.scope, request.id)]))
-        if sighting is None or sighting.ended or request.timeout == 0:
-            return sighting
+        # Often there is no need to wait, and so none for another thread.
+        if ready := self._driver.run(request.probe([request.subject])):
+            return ready[0]
+        if request.timeout == 0:
+            raise TimeoutError
         with self._lock:
             self.check_not_closed()
             if self._background is None:
@@ -143,6 +149,8 @@ class _AsyncSession(_Session):
     def _reply_to(self, request: Any) -> Any:
         if isinstance(request, Batch):
             return self._batcher.submit(request)
+        if isinstance(request, Joined):
+            return join_async(self.address, request)
         if isinstance(request, Watch):
             return self.watcher_on(self._driver).watch(request)
         return self._driver.reply_to(request)
@@ -163,12 +171,13 @@ class _PostgresClient(BaseClient):
         poll: Duration = 1.0,
         patience: Duration = 10.0,
         listen_url: str | None = None,
+        telemetry: Telemetry | None = None,
     ) -> None:
         """Connects on first use, with up to `connections` connections.
 
-        A call keeps trying for `patience` while the database is unavailable. A wait for a result
-        listens for hints on one more connection, to `listen_url` if that is given, and looks for
-        itself every `poll`.
+        A call keeps trying for `patience` while the database is unavailable. Receivers and waits
+        for results share one more connection for hints, to `listen_url` if that is given, and look
+        for themselves every `poll`.
         """
         self._session = self._session_class(
             Address(url, schema),
@@ -177,6 +186,7 @@ class _PostgresClient(BaseClient):
             check_count("connections", connections),
             seconds("poll", poll),
             seconds("patience", patience, zero=True),
+            telemetry,
         )
         super().__init__(self._session.store, self._session.run, scope)
 

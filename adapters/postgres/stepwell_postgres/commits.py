@@ -9,7 +9,7 @@ import psycopg
 from stepwell.graph.graph import Graph
 from stepwell.machine import Disposition, Moment
 from stepwell.machine.stored import EVENT_FORMAT, dump_content, dump_events, dump_outcome
-from stepwell.runtime.store import Op, StoredMoment
+from stepwell.runtime.store import Op, StoredMoment, output_stream
 from stepwell.values.text import dumps
 from stepwell_postgres import hints
 from stepwell_postgres.identity import Identity
@@ -27,7 +27,7 @@ class Entry:
     row: dict[str, Any]
     events: str
     deliveries: Sequence[tuple[dict[str, Any], str]] = ()
-    """Its children and messages, each a row and a text."""
+    """Its children, messages and items, each a row and a text."""
     hints: Collection[str] = ()
     """To announce once it has committed."""
 
@@ -59,11 +59,13 @@ def entry_of(graph: Graph, moment: Moment, token: int, release: bool, stops: int
     if run.hindrances:
         row |= {"status": "suspended", "holds": [found.code for found in run.hindrances]}
     entry = Entry(row, dump_events(moment.events) if moment.events else "")
-    if moment.children or moment.messages:
+    if moment.children or moment.messages or moment.items:
         entry.deliveries = list(_deliveries(moment))
-        entry.hints = {hints.due(child.run.fingerprint) for child in moment.children} | {
-            hints.MAIL + hints.run_key(run.scope, id) for id, _ in moment.messages
-        }
+        entry.hints = (
+            {hints.due(child.run.fingerprint) for child in moment.children}
+            | {hints.MAIL + hints.run_key(run.scope, id) for id, _ in moment.messages}
+            | {hints.stream(run.scope, name) for name in {name for name, _ in moment.items}}
+        )
     return entry
 
 
@@ -80,6 +82,16 @@ def _deliveries(moment: Moment) -> Iterator[tuple[dict[str, Any], str]]:
     for id, content in moment.messages:
         kind, text = dump_content(content)
         yield {"scope": scope, "id": id, "kind": kind}, text
+    for stream, value in moment.items:
+        yield {"scope": scope, "id": stream, "kind": "item"}, dumps(value)
+
+
+def add_emitted(entry: Entry, after: int, texts: Sequence[str]) -> None:
+    """Have the entry carry items of the run's own stream, which follow the offset `after`."""
+    row = {"scope": entry.row["scope"], "id": output_stream(entry.row["id"]), "kind": "item"}
+    numbered = [({**row, "number": n}, text) for n, text in enumerate(texts, start=after + 1)]
+    entry.deliveries = [*entry.deliveries, *numbered]
+    entry.row["emitted"] = after + len(texts)
 
 
 def _batch(entries: Sequence[Entry]) -> tuple[str, str]:
@@ -108,7 +120,7 @@ def start(identity: Identity, entries: list[Entry]) -> Op[list[StoredMoment | No
     due = {
         hints.due(e.row["fingerprint"]) for e, old in zip(entries, earlier, strict=True) if not old
     }
-    yield from hints.announce(identity.channel, due)
+    yield from hints.announce(identity.channel, due and {*due, hints.feed(entries[0].row["scope"])})
     return earlier
 
 

@@ -1,10 +1,12 @@
 """Wake-up hints, over NOTIFY. Any of them may be lost: polling alone is correct.
 
 A hint is a letter and an opaque key, since every role can hear every channel. They are sent
-after a commit, never inside one, where they would serialise the commits of the whole server.
+after a commit, since inside one they serialise the commits of the whole server; only a caller's
+transaction has to carry its own.
 """
 
 import asyncio
+import functools
 import hashlib
 import logging
 from collections.abc import Callable, Iterable
@@ -12,14 +14,15 @@ from collections.abc import Callable, Iterable
 import psycopg
 from psycopg import AsyncConnection
 
-from stepwell.runtime.store import Op
+from stepwell.machine.run import CHILD_MARK
+from stepwell.runtime.store import Mark, Op
 from stepwell_postgres.io.address import CONNECT, unavailable
 from stepwell_postgres.io.driver import cut, cut_after, end_tasks
 from stepwell_postgres.io.requests import Query
 
 log = logging.getLogger("stepwell")
 
-DUE, MAIL, ENDED, FROM = "d", "m", "e", "f"
+DUE, MAIL, ENDED, CHANGED, FROM = "d", "m", "e", "c", "f"
 ANY_DUE = DUE
 _PER_NOTIFICATION = 500
 """A payload holds 8,000 bytes."""
@@ -31,6 +34,26 @@ def run_key(scope: str, id: str) -> str:
 
 def due(fingerprint: str) -> str:
     return DUE + fingerprint[:12]
+
+
+def stream(scope: str, name: str) -> str:
+    return CHANGED + run_key(scope, f"\n{name}")
+
+
+@functools.lru_cache(maxsize=4096)
+def feed(scope: str) -> str:
+    return CHANGED + run_key(scope, "")
+
+
+def of_mark(mark: Mark) -> str:
+    """A run's history and its own stream share one hint."""
+    if mark.kind == "feed":
+        return feed(mark.scope)
+    if mark.kind == "moments":
+        return CHANGED + run_key(mark.scope, mark.name)
+    if mark.name.startswith(CHILD_MARK):
+        return CHANGED + run_key(mark.scope, mark.name[1:])
+    return stream(mark.scope, mark.name)
 
 
 def announce(channel: str, hints: Iterable[str], *signature: str) -> Op[None]:

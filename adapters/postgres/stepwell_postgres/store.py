@@ -4,7 +4,7 @@ import json
 import secrets
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import attrs
 
@@ -14,39 +14,31 @@ from stepwell.machine import Moment, Run
 from stepwell.machine.messages import Outcome, Signalled
 from stepwell.machine.stored import LoadCost, dump_content, load_outcome
 from stepwell.runtime.store import Header, Loaded, Op, Outgoing, Receipt, StoredMoment
+from stepwell.runtime.telemetry import Telemetry
 from stepwell.values.text import canonical, dumps
 from stepwell_postgres import commits, hints
-from stepwell_postgres.identity import Identity, new_token
+from stepwell_postgres.identity import new_token
 from stepwell_postgres.io.requests import (
     MOST_BYTES,
     MOST_ITEMS,
     Batch,
+    Joined,
     Query,
     Transaction,
     Watch,
     call,
 )
 from stepwell_postgres.loading import read_runs
+from stepwell_postgres.streams import PostgresStreams
 
+T = TypeVar("T")
 _LARGEST_BIGINT = 2**63 - 1
 
 
 @attrs.frozen
 class Sighting:
     header: Header
-    ended: bool
     outcome: str | None
-
-
-def sight(identity: Identity, keys: Sequence[tuple[str, str]]) -> Op[list[Sighting | None]]:
-    """The row of each (scope, id), if it exists."""
-    sightings: list[Sighting | None] = [None] * len(keys)
-    batch = dumps([{"scope": scope, "id": id} for scope, id in keys])
-    for number, flow, fingerprint, ended, outcome in (
-        yield call("read_headers", identity.epoch, batch)
-    ):
-        sightings[number - 1] = Sighting(Header(flow, fingerprint), ended, outcome)
-    return sightings
 
 
 def register(graph: Graph, *, serving: bool) -> Query:
@@ -54,13 +46,14 @@ def register(graph: Graph, *, serving: bool) -> Query:
     return call("register_flow", graph.fingerprint, graph.name, *texts, serving)
 
 
-class PostgresStore:
-    identity: Identity
-    """Set by the client or worker when it opens, before any operation runs."""
-
-    def __init__(self) -> None:
+class PostgresStore(PostgresStreams):
+    def __init__(self, telemetry: Telemetry | None = None) -> None:
+        self.telemetry = telemetry
         self._graphs: dict[str, Graph] = {}
         self._served_at: dict[str, int | None] = {}
+
+    def within(self, conn: object, op: Op[T]) -> Op[T]:
+        return (yield from op) if conn is None else (yield Joined(conn, op))
 
     def new_id(self) -> str:
         # Led by the time, so that new runs share index pages.
@@ -122,7 +115,16 @@ class PostgresStore:
         return commits.start(self.identity, entries)
 
     def sight(self, keys: list[tuple[str, str]]) -> Op[list[Sighting | None]]:
-        return sight(self.identity, keys)
+        """The row of each (scope, id), if it exists."""
+        sightings: list[Sighting | None] = [None] * len(keys)
+        batch = dumps([{"scope": scope, "id": id} for scope, id in keys])
+        for number, *header, outcome in (yield call("read_headers", self.identity.epoch, batch)):
+            sightings[number - 1] = Sighting(Header(*header), outcome)
+        return sightings
+
+    def _sight_ends(self, keys: list[tuple[str, str]]) -> Op[dict[int, Sighting | None]]:
+        found = enumerate((yield from self.sight(keys)))
+        return {number: seen for number, seen in found if seen is None or seen.header.ended}
 
     def header(self, scope: str, id: str) -> Op[Header | None]:
         [sighting] = yield Batch(self.sight, [(scope, id)])
@@ -179,7 +181,12 @@ class PostgresStore:
         run, identity, token = loaded.run, self.identity, new_token()
         key = hints.run_key(run.scope, run.id)
         # If a worker holds the run, it should read the new moment now.
-        heard = {hints.due(run.fingerprint), hints.MAIL + key}
+        heard = {
+            hints.due(run.fingerprint),
+            hints.MAIL + key,
+            hints.CHANGED + key,
+            hints.feed(run.scope),
+        }
 
         def locked() -> Op[bool]:
             [(done,)] = yield call(
@@ -207,7 +214,9 @@ class PostgresStore:
         self, scope: str, id: str, timeout: float | None
     ) -> Op[tuple[Header, Outcome | None] | None]:
         try:
-            sighting = yield Watch(scope, id, timeout)
+            sighting = yield Watch(
+                hints.ENDED + hints.run_key(scope, id), self._sight_ends, (scope, id), timeout
+            )
         except TimeoutError:
             [sighting] = yield Batch(self.sight, [(scope, id)])
         if sighting is None:

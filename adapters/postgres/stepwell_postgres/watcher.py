@@ -1,55 +1,58 @@
-"""One poller and one listener for all of a client's callers that wait for a result."""
+"""One poller and one listener for all of a client's callers that wait, however many they are."""
 
 import asyncio
 import contextlib
+import logging
+from typing import Any
 
 from stepwell.errors import InvalidArgument
 from stepwell_postgres import hints
 from stepwell_postgres.errors import DatabaseUnavailable
-from stepwell_postgres.identity import Identity
 from stepwell_postgres.io.driver import AsyncDriver, end_tasks
 from stepwell_postgres.io.requests import MOST_ITEMS, Watch
-from stepwell_postgres.store import Sighting, sight
 
-_Waiters = dict[asyncio.Future[Sighting | None], tuple[str, str]]
+log = logging.getLogger("stepwell")
+
+_Waiters = dict[asyncio.Future[Any], Watch]
 
 
 class Watcher:
-    def __init__(self, driver: AsyncDriver, identity: Identity, conninfo: str, poll: float) -> None:
-        self._driver, self._identity, self._poll = driver, identity, poll
+    def __init__(self, driver: AsyncDriver, conninfo: str, channel: str, poll: float) -> None:
+        self._driver, self._poll = driver, poll
         self._waiters: dict[str, _Waiters] = {}
-        self._unchecked: set[str] = set()
+        self._unchecked: dict[asyncio.Future[Any], tuple[Watch, bool]] = {}
+        """Each with whether it is checked only because a hint may have been lost."""
         self._work = asyncio.Event()
-        self._listener = hints.Listener(conninfo, identity.channel, poll, self._hear)
+        self._listener = hints.Listener(conninfo, channel, poll, self._hear)
         self._tasks = [asyncio.create_task(self._check()), asyncio.create_task(self._tick())]
 
-    async def watch(self, watch: Watch) -> Sighting | None:
-        key = hints.run_key(watch.scope, watch.id)
-        future: asyncio.Future[Sighting | None] = asyncio.get_running_loop().create_future()
-        self._waiters.setdefault(key, {})[future] = watch.scope, watch.id
-        self._unchecked.add(key)
+    async def watch(self, watch: Watch) -> Any:
+        future: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        self._waiters.setdefault(watch.hint, {})[future] = watch
+        self._unchecked[future] = watch, False
         self._work.set()
         try:
-            return await (
-                future if watch.timeout is None else asyncio.wait_for(future, watch.timeout)
-            )
+            if watch.timeout is None:
+                return await future
+            async with asyncio.timeout(watch.timeout):
+                return await future
         finally:
-            del self._waiters[key][future]
-            if not self._waiters[key]:
-                del self._waiters[key]
+            del self._waiters[watch.hint][future]
+            if not self._waiters[watch.hint]:
+                del self._waiters[watch.hint]
 
     async def close(self) -> None:
         """Call it after closing the driver, which ends any query under way."""
-        self._fail(list(self._waiters), InvalidArgument("the client was closed during the wait"))
+        for waiters in self._waiters.values():
+            _fail(waiters, InvalidArgument("the client was closed during the wait"))
         await self._listener.close()
         await end_tasks(self._tasks)
 
     def _hear(self, heard: list[str] | None) -> None:
-        if heard is None:
-            self._unchecked.update(self._waiters)
-        else:
-            ended = (hint[1:] for hint in heard if hint[0] == hints.ENDED)
-            self._unchecked.update(key for key in ended if key in self._waiters)
+        for hint in self._waiters if heard is None else heard:
+            for future, watch in self._waiters.get(hint, {}).items():
+                if heard is not None or future not in self._unchecked:
+                    self._unchecked[future] = watch, heard is None
         if self._unchecked:
             self._work.set()
 
@@ -60,24 +63,42 @@ class Watcher:
 
     async def _check(self) -> None:
         while await self._work.wait():
-            keys = [self._unchecked.pop() for _ in range(min(len(self._unchecked), MOST_ITEMS))]
-            if not self._unchecked:
-                self._work.clear()
-            waiters = [pair for key in keys for pair in self._waiters.get(key, {}).items()]
-            try:
-                # An outage ends no wait: the next poll tries again.
-                with contextlib.suppress(DatabaseUnavailable):
-                    sightings = await self._driver.run(
-                        sight(self._identity, [run for _, run in waiters])
-                    )
-                    for (future, _), sighting in zip(waiters, sightings, strict=True):
-                        if (sighting is None or sighting.ended) and not future.done():
-                            future.set_result(sighting)
-            except Exception as error:
-                self._fail(keys, error)
+            self._work.clear()
+            unchecked, self._unchecked = self._unchecked, {}
+            probes: dict[Any, dict[Any, _Waiters]] = {}
+            for future, (watch, _) in unchecked.items():
+                probes.setdefault(watch.probe, {}).setdefault(watch.subject, {})[future] = watch
+            for probe, by_subject in probes.items():
+                subjects = list(by_subject)
+                for start in range(0, len(subjects), MOST_ITEMS):
+                    some = {
+                        subject: by_subject[subject]
+                        for subject in subjects[start : start + MOST_ITEMS]
+                    }
+                    for future in await self._probe(probe, some):
+                        watch, unhinted = unchecked[future]
+                        if unhinted and watch.label:
+                            log.info("a receiver of the %s lagged: no hint came", watch.label)
 
-    def _fail(self, keys: list[str], error: Exception) -> None:
-        for key in keys:
-            for future in self._waiters.get(key, {}):
-                if not future.done():
-                    future.set_exception(error)
+    async def _probe(
+        self, probe: Any, by_subject: dict[Any, _Waiters]
+    ) -> list[asyncio.Future[Any]]:
+        groups, woken = list(by_subject.values()), []
+        try:
+            # An outage ends no wait: the next poll tries again.
+            with contextlib.suppress(DatabaseUnavailable):
+                for number, reply in (await self._driver.run(probe(list(by_subject)))).items():
+                    for future in groups[number]:
+                        if not future.done():
+                            future.set_result(reply)
+                            woken.append(future)
+        except Exception as error:
+            for waiters in groups:
+                _fail(waiters, error)
+        return woken
+
+
+def _fail(waiters: _Waiters, error: Exception) -> None:
+    for future in waiters:
+        if not future.done():
+            future.set_exception(error)

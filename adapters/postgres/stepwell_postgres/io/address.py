@@ -70,6 +70,8 @@ class Address:
 
 
 def unavailable(error: Exception) -> DatabaseUnavailable:
+    if isinstance(error, psycopg.errors.LockNotAvailable):
+        return DatabaseUnavailable("another transaction is still open and holds what this needs")
     return DatabaseUnavailable(f"the database is unavailable: {printable(str(error).strip())}")
 
 

@@ -5,6 +5,8 @@ import itertools
 from collections import deque
 from typing import Any
 
+from psycopg.errors import LockNotAvailable
+
 from stepwell_postgres.io.driver import AsyncDriver
 from stepwell_postgres.io.requests import MOST_BYTES, MOST_ITEMS, Batch
 
@@ -16,6 +18,7 @@ class Batcher:
 
     def __init__(self, driver: AsyncDriver) -> None:
         self._driver = driver
+        self._strays: set[asyncio.Task[None]] = set()
         self._queues: dict[object, tuple[deque[_Waiting], asyncio.Task[None]]] = {}
 
     def submit(self, batch: Batch) -> asyncio.Future[list[Any]]:
@@ -41,9 +44,18 @@ class Batcher:
         finally:
             del self._queues[op, scope]
 
-    async def _send(self, op: Any, group: list[_Waiting], items: list[Any]) -> None:
+    async def _send(
+        self, op: Any, group: list[_Waiting], items: list[Any], alone: bool = False
+    ) -> None:
         try:
-            replies = iter(await self._driver.run(op(items)))
+            replies = iter(await self._driver.run(op(items), blockable=alone))
+        except LockNotAvailable:
+            # An open transaction holds one of the keys. Only that key's caller should wait.
+            for waiting in group:
+                task = asyncio.create_task(self._send(op, [waiting], waiting[0].items, alone=True))
+                self._strays.add(task)
+                task.add_done_callback(self._strays.discard)
+            return
         except Exception as error:
             for _, future in group:
                 if not future.done():

@@ -184,10 +184,11 @@ class AsyncDriver(_BaseDriver):
             cut(connection)
         await self._pool.close(timeout=0.1)
 
-    async def run(self, op: Op[T]) -> T:
-        return await perform_async(op, self.reply_to)
+    async def run(self, op: Op[T], *, blockable: bool = True) -> T:
+        """Unless it is `blockable`, a lock that it cannot get raises `LockNotAvailable`."""
+        return await perform_async(op, lambda request: self.reply_to(request, blockable))
 
-    async def reply_to(self, request: Query | Transaction | Batch) -> Any:
+    async def reply_to(self, request: Query | Transaction | Batch, blockable: bool = True) -> Any:
         if isinstance(request, Batch):
             return await self.run(request.op(request.items))
         retries, silence = Retries(self._patience), self._silence
@@ -198,6 +199,8 @@ class AsyncDriver(_BaseDriver):
             except psycopg.Error as error:
                 if isinstance(request, Query) and request.best_effort:
                     return []
+                if not blockable and isinstance(error, psycopg.errors.LockNotAvailable):
+                    raise
                 if time.monotonic() - began >= silence:
                     silence *= 2  # It may only be slow.
                 await asyncio.sleep(self._pause(retries, error))

@@ -1,6 +1,6 @@
 """What an operation may yield to a driver."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeAlias
 
 import attrs
@@ -55,9 +55,23 @@ MOST_BYTES = 4 * 2**20
 
 
 @attrs.define
-class Watch:
-    """Park until the run ends or is gone. Raises `TimeoutError` after `timeout`."""
+class Joined:
+    """Run `op` in the caller's transaction. The reply is what it returns."""
 
-    scope: str
-    id: str
+    connection: object
+    op: Op[Any]
+
+
+@attrs.define
+class Watch:
+    """Park until `probe` has a reply for `subject`. Raises `TimeoutError` after `timeout`.
+
+    A probe takes many subjects, and gives replies by their positions. It is run at once, whenever
+    `hint` is heard, and at each poll. A `label` is logged if only a poll finds the reply.
+    """
+
+    hint: str
+    probe: Callable[[list[Any]], Op[Mapping[int, Any]]]
+    subject: Hashable
     timeout: float | None
+    label: str = ""

@@ -12,6 +12,8 @@ from stepwell_postgres.identity import Identity
 from stepwell_postgres.io.driver import AsyncDriver
 from stepwell_postgres.io.requests import Query, call
 
+_PACE = 0.02
+
 
 class Chores:
     def __init__(
@@ -24,6 +26,8 @@ class Chores:
         self._driver, self._identity = driver, identity
         self._signature, self._spawn = signature, spawn
         self._hints: set[str] = set()
+        self._later: set[str] = set()
+        self._timer: asyncio.TimerHandle | None = None
         self._queries: dict[object, Query] = {}
         self.task: asyncio.Task[None] | None = None
         self.closed = False
@@ -31,6 +35,23 @@ class Chores:
     def announce(self, hint: str) -> None:
         self._hints.add(hint)
         self._begin()
+
+    def announce_soon(self, *several: str) -> None:
+        """For hints that every commit gives: after a quiet time at once, otherwise in batches."""
+        self._later.update(several)
+        if self._timer is None:
+            self._announce_later_ones()
+
+    def _announce_later_ones(self) -> None:
+        self._timer = None
+        if self._later:
+            self._hints |= self._later
+            self._later.clear()
+            self._timer = asyncio.get_running_loop().call_later(_PACE, self._announce_later_ones)
+            self._begin()
+
+    def flush(self) -> None:
+        self._announce_later_ones()
 
     def snapshot(self, run: Run, text: str) -> None:
         arguments = run.scope, run.id, run.revision, SNAPSHOT_FORMAT, text

@@ -20,12 +20,14 @@ from stepwell.machine.stored import LoadCost
 from stepwell.runtime.attempt import Attempt, Surroundings
 from stepwell.runtime.deploys import examine
 from stepwell.runtime.results import failed
+from stepwell.runtime.telemetry import Telemetry
 from stepwell.runtime.vetting import vet
 from stepwell.runtime.view import View
 from stepwell.times import SECOND
 from stepwell_postgres import hints
-from stepwell_postgres.commits import Entry, Verdict, entry_of
+from stepwell_postgres.commits import Entry, Verdict, add_emitted, entry_of
 from stepwell_postgres.loading import Reading
+from stepwell_postgres.worker.output import Output
 
 log = logging.getLogger("stepwell")
 
@@ -40,6 +42,7 @@ class Grant:
     inherited: bool
     created_at: int
     token: int
+    emitted: int
     expires: float
 
 
@@ -47,6 +50,7 @@ class Host(Surroundings, Protocol):
     """What a claim needs of its worker."""
 
     draining: bool
+    telemetry: Telemetry | None
 
     @property
     def programs(self) -> Iterable[Program]: ...
@@ -66,6 +70,7 @@ class _Proposal:
     used: int
     """How many of the reports it took."""
     release: bool
+    emitted: int = 0
 
 
 class Claim:
@@ -89,6 +94,7 @@ class Claim:
         self._next = Advance(self._reports, holder=grant.token, inherited=grant.inherited)
         """All that the next moment must be told."""
         self._adoption: tuple[Program, Adopt] | None = None
+        self._output = Output(grant.emitted, grant.token, self._decide_again)
         self._proposal: _Proposal | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._stale, self._busy, self._has_news = True, False, grant.inherited
@@ -167,12 +173,15 @@ class Claim:
     def _start(self, program: Program, task: Task) -> None:
         if self._view is None:
             self._view = View(program, self.run.state)
-        attempt = Attempt(self.host, program, task, self._view)
+        attempt = Attempt(self.host, program, task, self._view, self._output.emit)
         self._attempts[task.visit.node] = attempt, asyncio.create_task(self._attempt(attempt))
 
     async def _attempt(self, attempt: Attempt) -> None:
         try:
-            report = await attempt.run()
+            telemetry = self.host.telemetry
+            report = await (
+                telemetry.attempting(attempt.task, attempt.run) if telemetry else attempt.run()
+            )
         except Exception as error:
             self.give_up(error)
             return
@@ -225,6 +234,9 @@ class Claim:
         except Exception as error:
             self.give_up(error)
             return None
+        if texts := self._output.texts.copy():
+            add_emitted(self._proposal.entry, self._output.emitted, texts)
+            self._proposal.emitted = len(texts)
         self._has_news = False
         return self._proposal.entry
 
@@ -279,6 +291,8 @@ class Claim:
         for report in self._reports[: proposal.used]:
             self._attempts.pop(report.visit.node, None)
         del self._reports[: proposal.used]
+        if proposal.emitted:
+            self._output.stored(proposal.emitted)
         self.run, self._setbacks = moment.run, 0
         self.host.committed(self, moment, proposal.entry)
         if proposal.release or moment.run.ending:
@@ -324,14 +338,16 @@ class Claim:
 
     def give_up(self, error: Exception) -> None:
         """Leave the claim to lapse, so that the run is tried again after a lease, not at once."""
-        log.error("run %r in scope %r cannot go on", self.run.id, self.run.scope, exc_info=error)
+        scope, id = self.run.scope, self.run.id
+        extra = {"scope": scope, "run_id": id}
+        log.error("run %r in scope %r cannot go on", id, scope, exc_info=error, extra=extra)
         self.drop()
 
     def drop(self, released: Moment | None = None, doubtful: int = 0) -> None:
         """The first `doubtful` reports were in a moment that may have committed unheard."""
         if self.gone:
             return
-        self.gone = True
+        self.gone = self._output.closed = True
         if self._attempts:
             self.abandon_attempts()
         for number, report in enumerate(self._reports):

@@ -103,6 +103,8 @@ class Claimer:
             self._next_examination = began + options.poll / 2
 
         wait = math.inf if next_due is None else (next_due - now) / SECOND
+        if options.telemetry:
+            options.telemetry.claimed(max(-wait, 0))
         # A hint may have come since the statement began.
         hinted, self.backlog = self._hinted, wait <= 0
         self._misses = self._misses + 1 if wait <= 0 and len(runs) < limit else 0

@@ -70,6 +70,8 @@ async def serve_commits(
             # `commit_moments` extends any lease that has less than this left.
             expires = time.monotonic() + 0.75 * options.lease
             verdicts = await driver.run(commit_apart(store.identity, options.lease_micros, entries))
+            if options.telemetry:
+                options.telemetry.committed(verdicts)
             for claim, verdict in zip(claims, verdicts, strict=True):
                 claim.judged(verdict, expires)
 

@@ -14,6 +14,7 @@ from stepwell.graph.graph import Graph
 from stepwell.graph.parts import Body
 from stepwell.machine import Moment, Task
 from stepwell.machine.commands import Report
+from stepwell.runtime.observers import ObserverThread
 from stepwell.runtime.threads import Threads
 from stepwell.times import SECOND
 from stepwell.values.text import dumps
@@ -55,7 +56,7 @@ class Engine:
         self.submit: Callable[[Callable[[], object]], object] = (
             options.executor.submit if options.executor else self._threads.submit
         )
-        self.resources = options.resources
+        self.resources, self.telemetry = options.resources, options.telemetry
         self.draining = False
         self._held: set[Claim] = set()
         self._by_key: dict[str, Claim] = {}
@@ -93,6 +94,7 @@ class Engine:
             await driver.close()
             raise
         held = self._held
+        self._observers = [ObserverThread(observer) for observer in options.observers]
         self._claimer = Claimer(options, driver, identity, self._id, held, self._hold, self._hint)
         self._renewer = Renewer(options, identity, self._id, held)
         self._chores = Chores(driver, identity, self._signature, self._spawn)
@@ -138,6 +140,7 @@ class Engine:
             )
         finally:
             await self._shut_down()
+            await self._let_observers_finish(min(began + grace, time.monotonic() + 1))
         if self._failure:
             raise self._failure
 
@@ -151,6 +154,7 @@ class Engine:
                 if self._claiming:
                     await asyncio.wait([self._claiming])
                 await self._until_idle()
+                self._chores.flush()
                 for task in filter(None, [self._chores.task, *tasks]):
                     await asyncio.wait([task])
 
@@ -169,6 +173,12 @@ class Engine:
         if self._listener:
             await self._listener.close()
         await end_tasks(tasks)
+
+    async def _let_observers_finish(self, deadline: float) -> None:
+        for observer in self._observers:
+            observer.close()
+        while time.monotonic() < deadline and any(o.thread.is_alive() for o in self._observers):
+            await asyncio.sleep(0.002)
 
     def _drop_all(self) -> None:
         for claim in list(self._held):
@@ -240,6 +250,9 @@ class Engine:
         claim.cost.add(entry.events)
         if snapshot := claim.cost.snapshot(moment.run):
             self._chores.snapshot(moment.run, snapshot)
+        self._chores.announce_soon(hints.CHANGED + claim.key, hints.feed(moment.run.scope))
+        for observer in self._observers if moment.events else ():
+            observer.tell(moment, entry.events)
         if entry.hints:
             self._heed(entry.hints)
             for hint in entry.hints:

@@ -5,6 +5,8 @@ from concurrent.futures import Executor
 import attrs
 
 from stepwell.graph.compiler import Program
+from stepwell.runtime.observers import Observer
+from stepwell.runtime.telemetry import Telemetry
 from stepwell.times import SECOND
 from stepwell_postgres.identity import StoreOptions
 from stepwell_postgres.io.address import Address
@@ -23,6 +25,8 @@ class Options:
     lease: float
     poll: float
     grace: float
+    observers: list[Observer]
+    telemetry: Telemetry | None
 
     @property
     def lease_micros(self) -> int:

@@ -10,6 +10,8 @@ from typing import Any, Self
 from stepwell.errors import InvalidArgument
 from stepwell.graph.flow import Definition, programs
 from stepwell.limits import check_count
+from stepwell.runtime.observers import Observer, check_observers
+from stepwell.runtime.telemetry import Telemetry
 from stepwell.times import Duration, seconds
 from stepwell_postgres.identity import StoreOptions
 from stepwell_postgres.io.address import DEFAULT_SCHEMA, Address, to_conninfo
@@ -28,6 +30,8 @@ class Worker:
 
     It uses up to `connections` connections, one more for leases, and one that listens for hints,
     to `listen_url` if that is given. Without hints it finds work every `poll`.
+
+    Each of `observers` is called with the moments that this worker commits, as a best effort.
     """
 
     def __init__(
@@ -45,6 +49,8 @@ class Worker:
         connections: int = 4,
         poll: Duration = 1.0,
         listen_url: str | None = None,
+        observers: Sequence[Observer] = (),
+        telemetry: Telemetry | None = None,
     ) -> None:
         if isinstance(executor, ProcessPoolExecutor) or not isinstance(executor, Executor | None):
             raise InvalidArgument("executor= takes a thread pool; for more cores, run more workers")
@@ -60,6 +66,8 @@ class Worker:
             lease=seconds("lease", lease),
             poll=seconds("poll", poll),
             grace=seconds("grace", grace, zero=True),
+            observers=check_observers(observers),
+            telemetry=telemetry,
         )
         self._engine: Engine | None = None
         self._thread: LoopThread | None = None

@@ -21,6 +21,7 @@ begin
     execute format('create policy stepwell_scope on grants using (role = current_user or %s)', v_is_owner);
     foreach v_table in array
         array['runs', 'moments', 'snapshots', 'inbox', 'receipts', 'evidence', 'disabled_scopes']
+        || array['streams', 'stream_queue', 'stream_items', 'stream_consumers']
     loop
         execute format('alter table %I enable row level security', v_table);
         execute format($policy$
@@ -61,7 +62,8 @@ begin
     if found and exists (select from pg_roles where rolname = p_role) then
         execute format(
             'revoke all on store, flows, workers, runs, moments, snapshots, inbox, receipts, '
-            'evidence, disabled_scopes, grants, stepwell_migrations from %I', p_role
+            'evidence, disabled_scopes, grants, stepwell_migrations, streams, stream_queue, '
+            'stream_items, stream_consumers from %I', p_role
         );
         execute format('revoke usage on schema %I from %I', current_schema, p_role);
     end if;
@@ -91,7 +93,10 @@ begin
             'disabled_scopes, grants, stepwell_migrations',
         'insert (fingerprint, name, document, settings) on flows',
         'insert on runs, moments, inbox, receipts',
-        'update on runs'
+        'update on runs',
+        'select, insert on streams, stream_queue, stream_items, stream_consumers',
+        'update on streams, stream_consumers',
+        'delete on stream_queue'
     ] || case when p_worker then array[
         'insert on workers, snapshots, evidence',
         'update on flows, workers, snapshots, inbox',

@@ -22,6 +22,7 @@ begin
     with moved as (
         update runs set
             revision = revision + 1,
+            position = greatest(position, (select feed_position(pg_current_xact_id()))),
             holds = case
                 when p_hold then holds || p_code else nullif(array_remove(holds, p_code), '{}')
             end,
@@ -38,10 +39,10 @@ begin
                 else wake_at
             end
         where ctid = any (v_rows)
-        returning scope, id, revision
+        returning scope, id, revision, position
     ), logged as (
-        insert into moments (scope, run_id, revision, at, token, format, events)
-        select scope, id, revision, clock_timestamp(), 0, p_format, p_events from moved
+        insert into moments (scope, run_id, revision, at, token, format, events, position)
+        select scope, id, revision, clock_timestamp(), 0, p_format, p_events, position from moved
     )
     select scope, id, count(*) over () into last_scope, last_id, count
     from moved order by scope desc, id desc limit 1;
@@ -51,7 +52,7 @@ end $$;
 -- Waits for every statement that has checked the epoch, and holds off new ones until the commit.
 -- The timeout keeps a queue from forming behind it: the caller tries again.
 create function pause_store() returns void language plpgsql set search_path from current
-set lock_timeout = '1s' as $$
+set lock_timeout = '100ms' as $$
 begin
     lock table store;
 end $$;
@@ -71,6 +72,7 @@ begin
     perform check_epoch(p_epoch);
     truncate store;
     insert into store values (v_store.id, p_new);
+    update store set base = greatest(base, v_store.base + (1::bigint << 41));
     delete from workers;
     return true;
 end $$;
