@@ -5,7 +5,7 @@ import inspect
 
 import pytest
 
-from stepwell import AsyncHandle
+from stepwell import AsyncHandle, AsyncReceiver, AsyncStream
 from stepwell.testing import Runner
 from stepwell_postgres import AsyncClient
 from stepwell_postgres.io.loop_thread import LoopThread
@@ -83,13 +83,21 @@ class Awaited:
         member = getattr(self._target, name)
         return (lambda *a, **k: self._wrap(member(*a, **k))) if callable(member) else member
 
+    def __iter__(self):
+        async def drain():
+            return [item async for item in self._target]
+
+        return iter(self._wrap(drain()))
+
     def _wrap(self, value):
         if inspect.iscoroutine(value):
             value = self._thread.submit(value).result()
         if isinstance(value, list) and value and isinstance(value[0], AsyncHandle):
             return [self._wrap(item) for item in value]
         return (
-            Awaited(value, self._thread) if isinstance(value, AsyncHandle | AsyncClient) else value
+            Awaited(value, self._thread)
+            if isinstance(value, AsyncHandle | AsyncClient | AsyncStream | AsyncReceiver)
+            else value
         )
 
 

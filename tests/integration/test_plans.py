@@ -40,6 +40,11 @@ class Session:
             {"entry": 1, "scope": "s"} | d for d in (child, {"id": ids[1], "kind": "child"})
         ]
         family = dumps(deliveries), "[]\n{}"
+        marks = [
+            {"kind": kind, "scope": "s", "name": name, "after": 1, "position": 2}
+            for kind in ("items", "moments", "feed")
+            for name in (ids[0], f"~{ids[0]}")
+        ]
         calls = {
             "start": ("start_runs", epoch, "s", 1, started, events),
             "start again": ("start_runs", epoch, "s", 1, started, events),
@@ -70,6 +75,12 @@ class Session:
             "children": ("read_children", epoch, "s", ids[0]),
             "descendants": ("read_descendants", epoch, "s", ids[0], ids[0], True, 100),
             "lock": ("lock_run", epoch, "s", ids[0], 1, 1),
+            "publish": ("publish_items", epoch, "s", batch(stream="t"), events),
+            "number": ("number_items", epoch, "s", "t"),
+            "items": ("read_items", epoch, "s", "t", self.laps * count - count, count, 1000),
+            "ack": ("ack_item", epoch, "s", "t", "c", self.laps, 1),
+            "feed": ("read_feed", epoch, "s", 2, "", 0, 10),
+            "marks": ("check_marks", epoch, dumps(marks)),
             "history": ("read_moments", epoch, "s", ids[0], 0, 10),
         }
         pages = {}
@@ -91,8 +102,13 @@ def fill(db):
         RUNS,
     )
     old = "from runs where id like 'old%'"
-    db.sql(f"insert into moments select scope, id, 1, now(), 0, 1, '[]' {old}")
+    db.sql(f"insert into moments select scope, id, 1, now(), 0, 1, '[]', 1 {old}")
     db.sql(f"insert into snapshots select scope, id, 1, 1, '{{}}' {old}")
+    db.sql(f"insert into streams select scope, id {old}")
+    db.sql(f"insert into stream_items select scope, id, 1, now(), 1, '1' {old}")
+    db.sql(
+        f"insert into stream_queue (scope, stream, at, value) select scope, id, now(), '1' {old}"
+    )
     db.sql(f"insert into receipts select scope, id, '', 0, '' {old}")
     db.sql(
         "insert into inbox (scope, run_id, at, woken, size, kind, name, content) "
@@ -102,7 +118,16 @@ def fill(db):
 
 @pytest.mark.parametrize("analysed", [False, True])
 def test_plans_made_on_empty_tables_still_use_the_keys(db, analysed):
-    tables = ["runs", "moments", "snapshots", "receipts", "inbox"]
+    tables = [
+        "runs",
+        "moments",
+        "snapshots",
+        "receipts",
+        "inbox",
+        "streams",
+        "stream_items",
+        "stream_queue",
+    ]
     for table in tables:
         db.sql(f"alter table {table} set (autovacuum_enabled = false)")
         if analysed:

@@ -9,6 +9,7 @@ from stepwell_postgres.errors import StaleEpoch
 from stepwell_postgres.local.server import Server
 from tests.conformance.reference import FLOWS, Order, approval, order
 from tests.support.flows import result
+from tests.support.receiving import receive
 from tests.support.roles import Roles
 from tests.support.waiting import until
 
@@ -27,6 +28,7 @@ def test_after_a_restore_a_rotation_and_a_bulk_release_finish_every_run(
             done, *parked = client.start_many(order, [Order(patience=0)] + [Order()] * 20)
             result(done)
             until(lambda: all(run.describe().state.receipt for run in parked))
+            cursor = receive(client.feed(), 50)[-1].cursor
             running = client.start(order, Order(gated="pay"))
             until(lambda: len(ledger.entries("pay")) == 22)
             # The owner's plain dump, with one run under a live claim.
@@ -43,6 +45,9 @@ def test_after_a_restore_a_rotation_and_a_bulk_release_finish_every_run(
         psql = [server.bin / "psql", "--quiet", "--set=ON_ERROR_STOP=1", new.owner]
         subprocess.run(psql, input=dump, check=True, stdout=subprocess.DEVNULL)
         with Admin(new.owner) as admin:
+            with Client(new.acme, scope="acme") as early:
+                early.run(order, running.id).suspend("before the rotation")
+                early.run(order, running.id).release()
             admin.rotate_epoch("restored from a backup")
             status = admin.status()
             assert (status.store_id, status.workers, status.suspended) == (before.store_id, (), 21)
@@ -61,6 +66,13 @@ def test_after_a_restore_a_rotation_and_a_bulk_release_finish_every_run(
                 assert {run.describe().status for run in runs} == {"suspended"}
                 assert admin.release() == 21
                 assert all(run.result(timeout=10).approved for run in runs)
+                # The new cluster's transaction ids are lower than the old one's.
+                fed = [
+                    e.revision
+                    for e in iter(client.feed(cursor).try_recv, None)
+                    if e.run_id == running.id
+                ]
+                assert fed == [entry.revision for entry in runs[-1].history()]
                 assert client.run(order, done.id).describe().status == "completed"
     finally:
         server.stop("immediate")

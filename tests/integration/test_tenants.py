@@ -14,6 +14,10 @@ FLOW = line(lambda state: {"n": 1})
 FLOW.signal("unread")
 ROWS = {
     "snapshots": "'r', 1, 0, '{}'",
+    "streams": "'t'",
+    "stream_queue": "'t', default, now(), '1'",
+    "stream_items": "'t', 1, now(), 1, '1'",
+    "stream_consumers": "'t', 'c', 1, 0",
     "evidence": "'r', 1, 1, now(), 'n', '{}'",
 }
 TABLES = ["runs", "moments", "inbox", "receipts", "grants", *ROWS]

@@ -39,8 +39,8 @@ class Database(contextlib.ExitStack):
     def admin(self, url=None, **options):
         return self.enter_context(Admin(url or self.url, schema=self.schema, **options))
 
-    def async_client(self, **options):
-        return AsyncClient(self.url, schema=self.schema, **options)
+    def async_client(self, url=None, **options):
+        return AsyncClient(url or self.url, schema=self.schema, **options)
 
     def worker(self, flows, url=None, **options):
         """Not yet open."""

@@ -71,6 +71,9 @@ def blocking(client: Client, runner: Runner) -> None:
     assert_type(client.start(charge, 5).result(), str)
     assert_type(run.children(charge)[0].result(), str)
     assert_type(run.children()[0].result(), Any)
+    assert_type(client.stream("orders", Order).subscribe().recv().value, Order)
+    assert_type([moment.revision for moment in run.watch()], list[int])
+    client.stream("orders", Order).publish(1)  # type: ignore[arg-type]
     client.start(order, 1)  # type: ignore[misc]
     run.result(time_out=1)  # type: ignore[call-arg]
 

@@ -131,6 +131,10 @@ def test_an_interrupt_reaches_the_test():
 def test_make_context_gives_a_ctx_for_one_call():
     ctx = make_context(resources="app", config=2, attempt=3, now=NOON)
     assert (ctx.resources, ctx.config, ctx.attempt, ctx.now, ctx.error) == ("app", 2, 3, NOON, None)
+    published, emitted = [], []
+    sending = make_context(published=published, emitted=emitted)
+    sending.publish("s", State(), State), sending.emit("token")
+    assert (published, emitted) == ([("s", State())], ["token"])
     assert ctx.key == make_context().key != make_context(run_id="other").key
 
 
