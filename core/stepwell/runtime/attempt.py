@@ -53,6 +53,11 @@ class Surroundings(Protocol):
 class Attempt:
     """Whatever the node does, an attempt comes to a report. `error` is what it raised."""
 
+    __slots__ = (
+        *("_around", "_awaiting", "_begun", "_context", "_emit", "_interrupted", "_published"),
+        *("_published_size", "_reported", "_view", "body", "error", "node", "program", "task"),
+    )
+
     def __init__(
         self,
         around: Surroundings,
@@ -202,7 +207,7 @@ class Attempt:
 
     def _succeed(self, returned: object) -> Report:
         program, run, visit = self.program, self.task.run, self.task.visit
-        self._reported = True
+        self._reported, self._context = True, None  # The context refers back to us.
         if visit.undoes is not None:
             return self._report(Result())
         try:

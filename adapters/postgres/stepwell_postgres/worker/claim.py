@@ -347,7 +347,8 @@ class Claim:
         """The first `doubtful` reports were in a moment that may have committed unheard."""
         if self.gone:
             return
-        self.gone = self._output.closed = True
+        self.gone = True
+        self._output.close()
         if self._attempts:
             self.abandon_attempts()
         for number, report in enumerate(self._reports):

@@ -19,8 +19,8 @@ class Output:
         self.emitted = emitted
         """The last offset that is known to be stored."""
         self.texts: list[str] = []
-        self.closed = False
-        self._holder, self._wake, self._loop = holder, wake, asyncio.get_running_loop()
+        self._wake: Callable[[], None] | None = wake
+        self._holder, self._loop = holder, asyncio.get_running_loop()
         self._size, self._lock = 0, threading.Lock()
 
     def emit(self, attempt: Attempt, value: object) -> None:
@@ -28,7 +28,7 @@ class Output:
         limit = attempt.program.graph.max_bytes
         text = emitted_text(attempt.task, self._holder, value, limit)
         with self._lock:
-            if self.closed:
+            if (wake := self._wake) is None:
                 return
             if self._size > 2 * limit:
                 raise TooLarge(
@@ -38,12 +38,16 @@ class Output:
             self._size += len(text)
             self.texts.append(text)
             if len(self.texts) == 1:
-                self._loop.call_soon_threadsafe(self._wake)
+                self._loop.call_soon_threadsafe(wake)
+
+    def close(self) -> None:
+        """Ignore what comes later. This also spares the garbage collector a cycle."""
+        self._wake = None
 
     def stored(self, count: int) -> None:
         with self._lock:
             self._size -= sum(map(len, self.texts[:count]))
             del self.texts[:count]
             self.emitted += count
-            if self.texts:
+            if self.texts and self._wake:
                 self._loop.call_soon(self._wake)
