@@ -10,6 +10,8 @@ MAX_BYTES_CEILING = 128 * 2**20
 """A moment holds a value up to three times, and PostgreSQL takes 1 GB in one message."""
 MAX_DEPTH = 100
 MAX_ID_LENGTH = 255
+MAX_ID_BYTES = 800
+"""Three ids must fit into one entry of a PostgreSQL index."""
 MAX_GENERATIONS = 100
 MAX_REASON_LENGTH = 4_000
 MAX_UNREAD = 10_000
@@ -26,6 +28,8 @@ def check_id(what: str, text: object) -> str:
         raise TooLarge(f"{what} has {len(text)} characters; the limit is {MAX_ID_LENGTH}")
     if not text.isprintable():
         raise InvalidArgument(f"{what} {text!r} has a character that is not printable")
+    if not text.isascii() and len(text.encode()) > MAX_ID_BYTES:
+        raise TooLarge(f"{what} takes more than the limit of {MAX_ID_BYTES} bytes in UTF-8")
     # Not `str(text)`, which gives a string enum's qualified name.
     return str.__str__(text)
 

@@ -1,11 +1,12 @@
 """Starts, ids, scopes, and callers that lack the flow's code."""
 
+import random
 import uuid
 
 import attrs
 import pytest
 
-from stepwell import errors
+from stepwell import Wait, errors
 from tests.support.flows import State, line, result
 
 
@@ -95,14 +96,19 @@ def test_a_handle_on_nothing_says_so(world):
 
 
 def test_ids_are_text_and_odd_ones_are_refused_at_the_call(world):
-    flow = line(lambda state, ctx: {"text": ctx.run_id})
+    longest = "".join(map(chr, random.Random(0).sample(range(0x20000, 0x2A000), 200)))
+    flow = line(lambda state: Wait("go"), lambda state, ctx: {"text": ctx.run_id})
+    flow.signal("go")
     client = world.open(flow)
-    for id in ["\\u0000", "'; drop table runs; --", '{"a", %s}\\', "NULL", "é 💥", "😀" * 255]:
-        assert result(client.scoped(id).start(flow, State(), id=id)).text == id
+    for id in ["\\u0000", "'; drop table runs; --", '{"a", %s}\\', "NULL", "é 💥", longest]:
+        run = client.scoped(id).start(flow, State(), id=id)
+        run.signal("go", id=id[::-1])
+        assert result(run).text == id
     for id in ["a\x00b", "\ud800", "a\nb", "", 7]:
         with pytest.raises(errors.InvalidArgument):
             client.start(flow, State(), id=id)
         with pytest.raises(errors.InvalidArgument):
             client.scoped(id)
-    with pytest.raises(errors.TooLarge):
-        client.start(flow, State(), id="x" * 256)
+    for id in ["x" * 256, longest + "x"]:
+        with pytest.raises(errors.TooLarge):
+            client.start(flow, State(), id=id)

@@ -2,9 +2,11 @@
 
 import json
 
+import psycopg
 import pytest
 
 from stepwell.values.text import dumps
+from stepwell_postgres import migrate
 from tests.support.database import Database
 
 RUNS = 50_000
@@ -13,8 +15,9 @@ RUNS = 50_000
 class Session:
     """One connection, since that is what keeps a function's plans."""
 
-    def __init__(self, db):
-        self.connection = db.enter_context(db.connect(autocommit=True))
+    def __init__(self, db, url=None):
+        options = {"autocommit": True, "options": f"-c search_path={db.schema}"}
+        self.connection = db.enter_context(psycopg.connect(url or db.url, **options))
         self.epoch = db.value("select epoch from store")
         self.laps = 0
 
@@ -117,7 +120,11 @@ def fill(db):
 
 
 @pytest.mark.parametrize("analysed", [False, True])
-def test_plans_made_on_empty_tables_still_use_the_keys(db, analysed):
+@pytest.mark.parametrize("role", ["owner", "worker"])
+def test_plans_made_on_empty_tables_still_use_the_keys(secured, roles, role, analysed):
+    db = secured
+    if role == "owner":
+        migrate(db.url, schema=db.schema, force_rls=False)
     tables = [
         "runs",
         "moments",
@@ -132,7 +139,7 @@ def test_plans_made_on_empty_tables_still_use_the_keys(db, analysed):
         db.sql(f"alter table {table} set (autovacuum_enabled = false)")
         if analysed:
             db.sql(f"vacuum analyze {table}")
-    session = Session(db)
+    session = Session(db, getattr(roles, role))
     small = [session.lap() for _ in range(8)][-1]
     fill(db)
     large = session.lap()

@@ -1,4 +1,4 @@
-"""One claimed run: its attempts under way, and what it has yet to commit."""
+"""One claimed run: when to load it, launch its nodes, commit, and give it up."""
 
 import asyncio
 import logging
@@ -9,7 +9,7 @@ from typing import Protocol
 import attrs
 import psycopg
 
-from stepwell.errors import DecodeError, InvalidValue
+from stepwell.errors import DecodeError
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
 from stepwell.machine import Disposition, Moment, Run, Task, decide, plan
@@ -19,7 +19,6 @@ from stepwell.machine.plan import due, needs_permit
 from stepwell.machine.stored import LoadCost
 from stepwell.runtime.attempt import Attempt, Surroundings
 from stepwell.runtime.deploys import examine
-from stepwell.runtime.results import failed
 from stepwell.runtime.telemetry import Telemetry
 from stepwell.runtime.vetting import vet
 from stepwell.runtime.view import View
@@ -27,6 +26,7 @@ from stepwell.times import SECOND
 from stepwell_postgres import hints
 from stepwell_postgres.commits import Entry, Verdict, add_emitted, entry_of
 from stepwell_postgres.loading import Reading
+from stepwell_postgres.worker.attempts import Attempts
 from stepwell_postgres.worker.output import Output
 
 log = logging.getLogger("stepwell")
@@ -88,10 +88,13 @@ class Claim:
         self.run, self.cost = Run(grant.scope, grant.id), LoadCost()
         self.gone = False
         self._view: View | None = None
-        self._attempts: dict[str, tuple[Attempt, asyncio.Task[None]]] = {}
-        """By node, from the launch until the report is committed."""
-        self._reports: list[Report] = []
-        self._next = Advance(self._reports, holder=grant.token, inherited=grant.inherited)
+        self._attempts = attempts = Attempts()
+        self._next = Advance(
+            attempts.reports,
+            holder=grant.token,
+            inherited=grant.inherited,
+            abandoned=attempts.abandoned,
+        )
         """All that the next moment must be told."""
         self._adoption: tuple[Program, Adopt] | None = None
         self._output = Output(grant.emitted, grant.token, self._decide_again)
@@ -111,7 +114,7 @@ class Claim:
         # A crash and a stop must be on the record before any node starts.
         if self.program and not self._next.inherited and not self._stops():
             self._launch(self.program)
-        if self._reports or self._has_news:
+        if self._attempts.reports or self._has_news:
             self._commit()
         elif (
             run.needs_isolation and not (run.hindrances or host.draining) and due(run, host.time())
@@ -150,14 +153,13 @@ class Claim:
     def _launch(self, program: Program) -> None:
         host, run, now = self.host, self.run, self.host.time()
         if run.closing:
-            for node, (attempt, _) in self._attempts.items():
-                if node in run.visits and not run.visits[node].must_finish:
-                    attempt.interrupt()
+            self._attempts.interrupt_for_cancel(run)
         if time.monotonic() >= self.grant.expires:
             return
         for task in plan(program.graph, run, now, self.grant.token):
-            begun = task.visit.node in self._attempts or task.visit.node in self._next.abandoned
-            if not begun and (task.visit.permit or not host.draining):
+            if not self._attempts.has_begun(task.visit.node) and (
+                task.visit.permit or not host.draining
+            ):
                 self._start(program, task)
         if self._attempts and len(run.visits) > 1:
             # A sibling's retry may fall due while the others run.
@@ -174,22 +176,12 @@ class Claim:
         if self._view is None:
             self._view = View(program, self.run.state)
         attempt = Attempt(self.host, program, task, self._view, self._output.emit)
-        self._attempts[task.visit.node] = attempt, asyncio.create_task(self._attempt(attempt))
+        self._attempts.launch(attempt, self.host.telemetry, self._reported)
 
-    async def _attempt(self, attempt: Attempt) -> None:
-        try:
-            telemetry = self.host.telemetry
-            report = await (
-                telemetry.attempting(attempt.task, attempt.run) if telemetry else attempt.run()
-            )
-        except Exception as error:
+    def _reported(self, error: Exception | None) -> None:
+        if error:
             self.give_up(error)
-            return
-        if self._attempts.get(report.visit.node, (None,))[0] is not attempt:
-            attempt.tell_late(report)
-            return
-        self._reports.append(report)
-        if not self._busy:
+        elif not self._busy:
             self._commit()
 
     def loaded(self, reading: Reading | DecodeError | None) -> None:
@@ -247,10 +239,7 @@ class Claim:
             graph = self._adoption[0].graph
             moment = decide(graph, self.run, self._adoption[1], host.time())
             return _Proposal(moment, entry_of(graph, moment, token, False, self._stops()), 0, False)
-        used = len(self._reports)
-        advance.running = ()
-        if len(self._attempts) > used:
-            advance.running = self._attempts.keys() - {r.visit.node for r in self._reports}
+        used, advance.running = len(advance.reports), self._attempts.running()
         advance.staying = not (host.draining if advance.running else host.wants_room(self))
         moment = decide(graph, self.run, advance, host.time())
         release = not advance.running and (
@@ -281,16 +270,16 @@ class Claim:
             self._after(min(0.001 * 2 ** min(self._setbacks, 10), 0.25))
         elif verdict == "claim":
             self.drop(doubtful=proposal.used)
-        elif isinstance(verdict, psycopg.Error):
-            self._refused(verdict, proposal.used)
-        else:
+        elif not isinstance(verdict, psycopg.Error):
             self.hint()
+        elif self._attempts.refused(proposal.used, verdict.diag.message_primary):
+            self.proceed()
+        else:
+            self.give_up(verdict)
 
     def _committed(self, proposal: _Proposal) -> None:
         moment, advance = proposal.moment, self._next
-        for report in self._reports[: proposal.used]:
-            self._attempts.pop(report.visit.node, None)
-        del self._reports[: proposal.used]
+        self._attempts.committed(proposal.used)
         if proposal.emitted:
             self._output.stored(proposal.emitted)
         self.run, self._setbacks = moment.run, 0
@@ -310,26 +299,10 @@ class Claim:
                 self._stale = True
         self.proceed()
 
-    def _refused(self, error: psycopg.Error, used: int) -> None:
-        """The database will not store the moment, so the nodes that wrote to it have failed."""
-        refusal = InvalidValue(f"the database refused its result: {error.diag.message_primary}")
-        reports = self._reports
-        blamed = [n for n in range(used) if not reports[n].result.failure]
-        for n in [n for n in blamed if reports[n].result.size] or blamed:
-            reports[n] = Report(reports[n].visit, failed(reports[n].visit.node, refusal))
-        if blamed:
-            self.proceed()
-        else:
-            self.give_up(error)
-
     def abandon_attempts(self) -> None:
-        """Stop waiting for the nodes that have not reported. A once-effect is left to finish."""
-        unreported = self._attempts.keys() - {report.visit.node for report in self._reports}
-        for node in unreported:
-            attempt, _ = self._attempts.pop(node)
-            if not attempt.task.visit.permit:
-                attempt.interrupt()
-        self._next.abandoned = {*self._next.abandoned, *unreported}
+        """Give the run up without the nodes that are still running."""
+        self._attempts.abandon()
+        self.proceed()
 
     def lost(self) -> None:
         """A renewal found the claim gone. A commit under way may have released it."""
@@ -349,9 +322,8 @@ class Claim:
             return
         self.gone = True
         self._output.close()
-        if self._attempts:
-            self.abandon_attempts()
-        for number, report in enumerate(self._reports):
+        self._attempts.abandon()
+        for number, report in enumerate(self._attempts.reports):
             if report.visit.permit:
                 revision = self.run.revision + 1 if number < doubtful else 0
                 self.host.keep_evidence(self.run, report, revision, self.grant.token)

@@ -133,7 +133,6 @@ class Engine:
                 await self._drain(began + patience)
             for claim in list(self._held):
                 claim.abandon_attempts()
-                claim.proceed()
             leaving = self._spawn(self._leave())
             await self._drain(
                 max(began + grace - min(grace / 8, 1), time.monotonic() + 0.1), leaving
