@@ -1,6 +1,10 @@
 -- Streams and the feed. See the note on plans and batches in the clients' functions.
 
--- Returns the entries that were not added, and why. A publisher takes no lock that another needs:
+-- Publishers share this advisory lock, so that a stream closes only after they have committed.
+create function stream_lock(p_scope text, p_stream text) returns bigint language sql stable
+return hashtextextended(p_scope || E'\n' || p_stream, 'streams'::regclass::oid::bigint);
+
+-- Returns the entries that were not added, and why. A publisher takes no lock that another waits for:
 -- its items wait in `stream_queue`, and get their offsets once they have committed.
 create function publish_items(p_epoch uuid, p_scope text, p_batch json, p_values text)
 returns table (entry bigint, receipt text)
@@ -11,14 +15,16 @@ declare
 begin
     perform enter_scope(p_epoch, p_scope, true);
     for v_item in
-        select b.*, E'\n' || b.stream as key,
-            (select closed from streams where (scope, name) = (p_scope, b.stream)) as closed
+        select b.*, E'\n' || b.stream as key
         from rows from (
             json_to_recordset(p_batch) as (stream text, id text, token bigint),
             string_to_table(p_values, E'\n')
         ) with ordinality as b (stream, id, token, value, n)
     loop
-        if v_item.closed is not true then
+        perform pg_advisory_xact_lock_shared(stream_lock(p_scope, v_item.stream));
+        if not exists (
+            select from streams where (scope, name) = (p_scope, v_item.stream) and closed
+        ) then
             insert into receipts values (p_scope, v_item.key, v_item.id, v_item.token, '')
             on conflict do nothing;
             if found then
@@ -104,6 +110,7 @@ create function close_stream(p_epoch uuid, p_scope text, p_stream text) returns 
 language plpgsql set search_path from current as $$
 begin
     perform enter_scope(p_epoch, p_scope, true);
+    perform pg_advisory_xact_lock(stream_lock(p_scope, p_stream));
     insert into streams (scope, name, closed) values (p_scope, p_stream, true)
     on conflict (scope, name) do update set closed = true;
 end $$;
@@ -119,17 +126,25 @@ begin
     );
 end $$;
 
--- Returns whether this caller has moved the position, now or before a lost reply.
+-- Returns whether this caller has moved the position, now or before a lost reply. Null if
+-- the position is short of `p_base`.
 create function ack_item(
-    p_epoch uuid, p_scope text, p_stream text, p_consumer text, p_number bigint, p_token bigint
+    p_epoch uuid, p_scope text, p_stream text, p_consumer text, p_number bigint, p_base bigint,
+    p_token bigint
 ) returns boolean language plpgsql set search_path from current as $$
 begin
     perform enter_scope(p_epoch, p_scope, true);
+    if coalesce(read_position(p_epoch, p_scope, p_stream, p_consumer), 0) < p_base then
+        return null;
+    end if;
     insert into stream_consumers as c values (p_scope, p_stream, p_consumer, p_number, p_token)
     on conflict (scope, stream, name) do update set number = p_number, token = p_token
     where c.number < p_number or c.token = p_token;
     return found;
 end $$;
+
+create function feed_horizon() returns bigint language sql stable
+return feed_position(pg_snapshot_xmin(pg_current_snapshot()));
 
 -- The moments after a place. Those that an open transaction could still come before have no events.
 create function read_feed(
@@ -142,7 +157,7 @@ declare
     v_horizon bigint;
 begin
     perform enter_scope(p_epoch, p_scope, false);
-    v_horizon := feed_position(pg_snapshot_xmin(pg_current_snapshot()));
+    v_horizon := feed_horizon();
     return query
     select m.position, m.run_id, (select r.flow from runs r where (r.scope, r.id) = (p_scope, m.run_id)),
         m.revision, micros(m.at), m.format, case when m.position < v_horizon then m.events::text end
@@ -166,8 +181,10 @@ begin
     perform check_epoch(p_epoch);
     return query
     select b.n from rows from (
-        json_to_recordset(p_batch) as (kind text, scope text, name text, after bigint, position bigint)
-    ) with ordinality as b (kind, scope, name, after, position, n)
+        json_to_recordset(p_batch) as (
+            kind text, scope text, name text, after bigint, position bigint, settled boolean
+        )
+    ) with ordinality as b (kind, scope, name, after, position, settled, n)
     where case b.kind
         when 'items' then (
             select s.head > b.after or s.closed or s.queued from stream_state(b.scope, b.name) s
@@ -176,6 +193,9 @@ begin
             select from runs r
             where (r.scope, r.id) = (b.scope, b.name) and r.revision <= b.after offset 0
         )
-        else (select true from moments_after(b.scope, b.position, b.name, b.after) limit 1)
+        else (
+            select b.settled is not true or m.position < (select feed_horizon())
+            from moments_after(b.scope, b.position, b.name, b.after) m limit 1
+        )
     end;
 end $$;

@@ -191,6 +191,12 @@ class OffsetExpired(StepwellError):
     code = "offset_expired"
 
 
+class AckLost(StepwellError):
+    """An earlier ack of this receiver has not committed, so this one would pass over items."""
+
+    code = "ack_lost"
+
+
 class RunFailed(StepwellError):
     """The run ended in `failure`."""
 

@@ -1,8 +1,10 @@
 """Spans and metrics for OpenTelemetry. It needs the `otel` extra."""
 
 import contextlib
+import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import attrs
 from opentelemetry import metrics, trace
@@ -17,6 +19,15 @@ from stepwell.runtime.store import Mark
 _HEADER = "traceparent"
 _PROPAGATOR = TraceContextTextMapPropagator()
 _LOST = ("claim", "revision", "beaten")
+
+
+@contextlib.contextmanager
+def _harmless() -> Iterator[None]:
+    """A provider runs the user's samplers and processors, which must not stop a run."""
+    try:
+        yield
+    except Exception:
+        logging.getLogger("stepwell").exception("OpenTelemetry failed")
 
 
 class OpenTelemetry:
@@ -43,44 +54,59 @@ class OpenTelemetry:
     def starting(self, scope: str, flow: str, ids: Sequence[str]) -> Iterator[str | None]:
         which = {"stepwell.run_id": ids[0]} if len(ids) == 1 else {}
         attributes = {"stepwell.scope": scope, "stepwell.flow": flow, **which}
-        span = self._tracer.start_span(f"start {flow}", None, trace.SpanKind.PRODUCER, attributes)
-        try:
+        with self._span(f"start {flow}", None, trace.SpanKind.PRODUCER, attributes) as span:
             yield _traceparent(span)
-        except Exception as error:
-            span.set_status(trace.StatusCode.ERROR, type(error).__name__)
-            raise
-        finally:
-            span.end()
 
     async def attempting(self, task: Task, run: Callable[[], Awaitable[Report]]) -> Report:
         visit = task.visit
         where = {"stepwell.flow": task.run.flow, "stepwell.node": visit.node}
-        with self._tracer.start_as_current_span(
-            f"{'node' if visit.undoes is None else 'undo'} {visit.node}",
-            # From an empty context: the worker's own span is not this run's.
-            _PROPAGATOR.extract({_HEADER: task.run.trace or ""}, Context()),
-            trace.SpanKind.CONSUMER,
-            {**where, "stepwell.scope": task.run.scope, "stepwell.run_id": task.run.id},
-        ) as span:
-            span.set_attribute("stepwell.attempt", visit.attempt)
+        which = {"stepwell.scope": task.run.scope, "stepwell.run_id": task.run.id}
+        name = f"{'node' if visit.undoes is None else 'undo'} {visit.node}"
+        # From an empty context: the worker's own span is not this run's.
+        parent = _PROPAGATOR.extract({_HEADER: task.run.trace or ""}, Context())
+        attributes = {**where, **which, "stepwell.attempt": visit.attempt}
+        with (
+            self._span(name, parent, trace.SpanKind.CONSUMER, attributes) as span,
+            trace.use_span(span),
+        ):
             report = await run()
             result = report.result
             if result.failure:
                 span.set_status(trace.StatusCode.ERROR, result.failure.type)
-        self._steps.add(1, {**where, "stepwell.failed": result.failure is not None})
+        with _harmless():
+            self._steps.add(1, {**where, "stepwell.failed": result.failure is not None})
         if result.wait and result.wait.calls:
             calls = attrs.evolve(result.wait.calls, trace=_traceparent(span))
             report.result = attrs.evolve(result, wait=attrs.evolve(result.wait, calls=calls))
         return report
 
+    @contextlib.contextmanager
+    def _span(
+        self, name: str, parent: Context | None, kind: trace.SpanKind, attributes: Mapping[str, Any]
+    ) -> Iterator[trace.Span]:
+        span: trace.Span = trace.INVALID_SPAN
+        with _harmless():
+            span = self._tracer.start_span(name, parent, kind, attributes)
+        try:
+            yield span
+        except Exception as error:
+            span.set_status(trace.StatusCode.ERROR, type(error).__name__)
+            raise
+        finally:
+            with _harmless():
+                span.end()
+
+    @_harmless()
     def committed(self, verdicts: Sequence[object]) -> None:
         self._batch.record(len(verdicts))
         for fence, count in Counter(verdict for verdict in verdicts if verdict in _LOST).items():
             self._lost.add(count, {"stepwell.fence": str(fence)})
 
+    @_harmless()
     def claimed(self, backlog_age: float) -> None:
         self._backlog.set(backlog_age)
 
+    @_harmless()
     def received(self, mark: Mark, age: float) -> None:
         # Only named streams are few enough to be told apart.
         named = mark.kind == "items" and not mark.name.startswith(CHILD_MARK)

@@ -81,7 +81,7 @@ class Session:
             "publish": ("publish_items", epoch, "s", batch(stream="t"), events),
             "number": ("number_items", epoch, "s", "t"),
             "items": ("read_items", epoch, "s", "t", self.laps * count - count, count, 1000),
-            "ack": ("ack_item", epoch, "s", "t", "c", self.laps, 1),
+            "ack": ("ack_item", epoch, "s", "t", "c", self.laps, 0, 1),
             "feed": ("read_feed", epoch, "s", 2, "", 0, 10),
             "marks": ("check_marks", epoch, dumps(marks)),
             "history": ("read_moments", epoch, "s", ids[0], 0, 10),

@@ -3,14 +3,16 @@
 import subprocess
 import sys
 import threading
+from unittest.mock import Mock
 
+import pytest
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from stepwell import Call, Retry, Sleep, activity
+from stepwell import Call, Retry, Sleep, activity, errors
 from stepwell.events import Patched
 from stepwell.otel import OpenTelemetry
 from tests.support.flows import State, boom, line, result
@@ -42,7 +44,7 @@ def test_observers_that_raise_hang_or_meddle_change_nothing(db, caplog):
 
 def test_log_records_have_the_run_the_node_and_the_attempt(db, caplog):
     def node(state, ctx):
-        return boom(state) if ctx.attempt == 1 else ctx.log.warning("mine")
+        return boom(state) if ctx.attempt == 1 else ctx.log.warning("mine", extra={"own": 1})
 
     flow = line(node, retry=Retry(delay=0))
     db.serve([flow])
@@ -51,6 +53,7 @@ def test_log_records_have_the_run_the_node_and_the_attempt(db, caplog):
         (r.name, r.scope, r.run_id, r.node, r.attempt) for r in caplog.records if hasattr(r, "node")
     ]
     assert fields == [("stepwell", "acme", "r", "n1", 1), ("stepwell.node", "acme", "r", "n1", 2)]
+    assert caplog.records[-1].own == 1
 
 
 def test_spans_link_a_start_its_nodes_and_its_children_across_workers_and_waits(db):
@@ -96,6 +99,23 @@ def test_spans_link_a_start_its_nodes_and_its_children_across_workers_and_waits(
     ]
     assert points["receiver.lag"][0].attributes["stepwell.stream"] == "news"
     assert (points["batch.size"][0].max, len(points["backlog.age"])) == (1, 1)
+
+
+def test_a_provider_that_raises_changes_nothing(db, caplog):
+    broken = Mock(
+        **{f"{call}.side_effect": RuntimeError for call in ("start_span", "add", "record", "set")}
+    )
+    for make in ("get_tracer", "get_meter", "create_counter", "create_histogram", "create_gauge"):
+        getattr(broken, make).return_value = broken
+    telemetry, flow = (
+        OpenTelemetry(tracer_provider=broken, meter_provider=broken),
+        line(lambda s: {"n": 1}),
+    )
+    db.serve([flow], telemetry=telemetry)
+    assert result(db.client(telemetry=telemetry).start(flow, State())).n == 1
+    assert "OpenTelemetry failed" in caplog.text
+    with pytest.raises(errors.InvalidArgument):
+        db.worker([flow], telemetry=OpenTelemetry)
 
 
 def test_without_telemetry_opentelemetry_is_not_even_imported():

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psycopg
 import pytest
@@ -153,6 +154,61 @@ def test_a_start_that_waits_for_a_callers_transaction_holds_up_no_other(db):
     assert asyncio.run(main()) is False
 
 
+def test_concurrent_and_cancelled_calls_leave_the_transaction_whole(db):
+    async def main():
+        async with (
+            db.async_client() as client,
+            await psycopg.AsyncConnection.connect(db.url) as conn,
+        ):
+            await client.start(WAITING, State(), id="taken")
+            published, refused = await asyncio.gather(
+                client.stream("s").publish("kept", conn=conn),
+                client.start(WAITING, State(n=1), id="taken", conn=conn),
+                return_exceptions=True,
+            )
+            assert (published, type(refused)) == (True, errors.StartConflict)
+            for turns in range(40):
+                call = asyncio.create_task(client.stream("other").publish(1, conn=conn))
+                for _ in range(turns):
+                    await asyncio.sleep(0)
+                call.cancel()
+                await asyncio.wait([call])
+                cursor = await conn.execute("select current_setting('stepwell.joined')")
+                assert await cursor.fetchone() == ("",)
+
+    asyncio.run(main())
+    assert values(db.client().stream("s").read()) == ["kept"]
+
+
+def test_an_ack_cannot_pass_over_one_that_was_rolled_back(db, conn):
+    stream = db.client().stream("jobs")
+    stream.publish("a"), stream.publish("b")
+    receiver = stream.subscribe(consumer="c")
+    first, second = receive(receiver, 2)
+    receiver.ack(first, conn=conn)
+    conn.rollback()
+    with pytest.raises(errors.AckLost):
+        receiver.ack(second, conn=conn)
+    assert receiver.ack(first, conn=conn)
+    assert receiver.ack(second, conn=conn)
+
+
+def test_what_waits_for_an_open_transaction_gives_up_after_its_patience(db, conn):
+    stream = db.client(patience=0).stream("s")
+    stream.publish("slow", id="1", conn=conn)
+    with db.connect() as other, db.connect(autocommit=True) as auto:
+        for call in (
+            stream.close,
+            *(partial(stream.publish, 1, id="1", conn=c) for c in (other, auto)),
+        ):
+            with pytest.raises(DatabaseUnavailable, match="still open"):
+                call()
+        assert other.execute("show lock_timeout").fetchone() == ("0",)
+    conn.commit()
+    stream.close()
+    assert values(stream.subscribe()) == ["slow"]
+
+
 def test_the_wrong_kind_of_connection_is_named(db, roles):
     client = db.client()
     with pytest.raises(errors.InvalidArgument, match=r"psycopg\.Connection here, not a str"):
@@ -161,3 +217,5 @@ def test_the_wrong_kind_of_connection_is_named(db, roles):
         client.start(WAITING, State(), conn=elsewhere)
     with db.connect(autocommit=True) as conn:
         assert client.start(WAITING, State(), conn=conn).describe().status == "ready"
+        with conn.pipeline(), pytest.raises(errors.InvalidArgument, match="pipeline"):
+            client.start(WAITING, State(), conn=conn)

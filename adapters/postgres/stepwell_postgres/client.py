@@ -8,7 +8,7 @@ from stepwell.errors import InvalidArgument
 from stepwell.limits import check_count
 from stepwell.runtime.client import DEFAULT_SCOPE, AwaitingClient, BaseClient, BlockingClient
 from stepwell.runtime.store import Op
-from stepwell.runtime.telemetry import Telemetry
+from stepwell.runtime.telemetry import Telemetry, check_telemetry
 from stepwell.times import Duration, seconds
 from stepwell_postgres.identity import StoreOptions, identify
 from stepwell_postgres.io.address import DEFAULT_SCHEMA, Address, to_conninfo
@@ -95,7 +95,7 @@ class _BlockingSession(_Session):
 
     def _reply_to(self, request: Any) -> Any:
         if isinstance(request, Joined):
-            return join(self.address, request)
+            return join(self.address, self.patience, request)
         if not isinstance(request, Watch):
             return self._driver.reply_to(request)
         # Often there is no need to wait, and so none for another thread.
@@ -150,7 +150,7 @@ class _AsyncSession(_Session):
         if isinstance(request, Batch):
             return self._batcher.submit(request)
         if isinstance(request, Joined):
-            return join_async(self.address, request)
+            return join_async(self.address, self.patience, request)
         if isinstance(request, Watch):
             return self.watcher_on(self._driver).watch(request)
         return self._driver.reply_to(request)
@@ -186,7 +186,7 @@ class _PostgresClient(BaseClient):
             check_count("connections", connections),
             seconds("poll", poll),
             seconds("patience", patience, zero=True),
-            telemetry,
+            check_telemetry(telemetry),
         )
         super().__init__(self._session.store, self._session.run, scope)
 

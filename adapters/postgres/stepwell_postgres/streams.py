@@ -50,10 +50,12 @@ class PostgresStreams:
         [(offset,)] = yield call("read_position", self.identity.epoch, scope, stream, consumer)
         return offset  # type: ignore[no-any-return]
 
-    def ack(self, scope: str, stream: str, consumer: str, offset: int) -> Op[bool]:
-        arguments = scope, stream, consumer, offset, new_token()
+    def ack(
+        self, scope: str, stream: str, consumer: str, offset: int, base: int
+    ) -> Op[bool | None]:
+        arguments = scope, stream, consumer, offset, base, new_token()
         [(moved,)] = yield call("ack_item", self.identity.epoch, *arguments)
-        return bool(moved)
+        return moved  # type: ignore[no-any-return]
 
     def feed(self, mark: Mark, limit: int) -> Op[tuple[list[tuple[Mark, str, StoredMoment]], bool]]:
         place = mark.scope, mark.position, mark.name, mark.after
@@ -65,13 +67,10 @@ class PostgresStreams:
         ]
         return found, len(found) < len(rows)
 
-    def park(self, mark: Mark | None, timeout: float | None) -> Op[bool]:
+    def park(self, mark: Mark, timeout: float | None) -> Op[bool]:
+        label = f"{mark.kind} of {mark.scope if mark.kind == 'feed' else mark.name!r}"
         try:
-            if mark is None:
-                yield Watch("", _never, None, timeout)
-            else:
-                label = f"{mark.kind} of {mark.scope if mark.kind == 'feed' else mark.name!r}"
-                yield Watch(hints.of_mark(mark), self._check, mark, timeout, label)
+            yield Watch(hints.of_mark(mark), self._check, mark, timeout, label)
         except TimeoutError:
             return False
         return True
@@ -79,8 +78,3 @@ class PostgresStreams:
     def _check(self, marks: list[Mark]) -> Op[dict[int, object]]:
         batch = dumps([attrs.asdict(mark, recurse=False) for mark in marks])
         return {n - 1: None for (n,) in (yield call("check_marks", self.identity.epoch, batch))}
-
-
-def _never(subjects: list[None]) -> Op[dict[int, object]]:
-    yield from ()
-    return {}

@@ -26,6 +26,12 @@ def log_fields(task: Task) -> dict[str, object]:
     return {"scope": run.scope, "run_id": run.id, "node": visit.node, "attempt": visit.attempt}
 
 
+class _Logger(logging.LoggerAdapter[logging.Logger]):
+    def process(self, msg: Any, kwargs: Any) -> Any:
+        """The standard adapter would drop a call's own `extra`."""
+        return msg, {**kwargs, "extra": {**(self.extra or {}), **(kwargs.get("extra") or {})}}
+
+
 class Context(Generic[R_co]):
     """What a node knows about its attempt. The type argument is the type of `resources`."""
 
@@ -49,7 +55,7 @@ class Context(Generic[R_co]):
     @property
     def log(self) -> "logging.LoggerAdapter[logging.Logger]":
         """A logger whose records have `scope`, `run_id`, `node` and `attempt`."""
-        return logging.LoggerAdapter(logging.getLogger("stepwell.node"), log_fields(self._task))
+        return _Logger(logging.getLogger("stepwell.node"), log_fields(self._task))
 
     @property
     def run_id(self) -> str:

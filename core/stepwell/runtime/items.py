@@ -48,10 +48,14 @@ class Emitted:
 
 
 @functools.lru_cache(maxsize=1024)
+def _cached_shape(annotation: Any) -> Shape:
+    return Shapes().of(annotation)
+
+
 def shape_of(annotation: Any) -> Shape:
     try:
-        return Shapes().of(annotation)
-    except Unstorable as error:
+        return _cached_shape(annotation)
+    except (Unstorable, TypeError) as error:
         raise InvalidArgument(f"a stream cannot hold this type: {error}") from None
 
 

@@ -5,6 +5,7 @@ of them are lost or pile up, it skips nothing.
 """
 
 import logging
+import math
 from collections import deque
 from collections.abc import Callable
 from datetime import datetime
@@ -51,7 +52,7 @@ class Source(Generic[T]):
         """The position."""
         raise NotImplementedError
 
-    def ack(self, item: T) -> Op[bool]:
+    def ack(self, item: T, last: T) -> Op[bool]:
         raise InvalidArgument(
             f"ack needs subscribe(consumer=...); this receiver of {self.label} has none"
         )
@@ -114,12 +115,15 @@ def recv(self: BaseReceiver[T], timeout: Duration | None = None) -> Op[T]:
         now = yield from self._store.now()
         left = None if limit is None else limit - (now - began) / SECOND
         if left is None or left > 0:
+            mark, pause = self._source.mark(), left
             if self._held_since:
-                # No hint tells of the end of somebody's transaction.
-                pause = min(max((now - self._held_since) / SECOND, 0.002), 0.5, left or 1)
-                yield from self._store.park(None, pause)
-                continue
-            if (yield from self._store.park(self._source.mark(), left)):
+                # No hint tells of the end of somebody's transaction. Most end within a moment.
+                held = (now - self._held_since) / SECOND
+                mark = attrs.evolve(mark, settled=True)
+                pause = min(
+                    max(held, 0.002) if held < 0.1 else _STALLED_AFTER / SECOND, left or math.inf
+                )
+            if (yield from self._store.park(mark, pause)) or pause != left:
                 continue
         raise ReceiveTimeout(f"nothing new came from {self._source.label}")
     return item
@@ -131,9 +135,9 @@ def ack(self: BaseReceiver[T], item: T | None = None, *, conn: Any = None) -> Op
     With `conn` it commits with the caller's transaction. Returns False if the position was there
     or further already, which means that another receiver has done this item.
     """
-    if (item := item or self._last) is None:
+    if self._last is None:
         raise InvalidArgument("nothing has been received, so there is nothing to ack")
-    return (yield from self._store.within(conn, self._source.ack(item)))
+    return (yield from self._store.within(conn, self._source.ack(item or self._last, self._last)))
 
 
 class Receiver(BaseReceiver[T]):

@@ -44,6 +44,8 @@ class Mark:
     name: str
     after: int
     position: int = 0
+    settled: bool = False
+    """In a feed, count only what no open transaction holds back."""
 
 
 @attrs.frozen
@@ -166,12 +168,15 @@ class Store(Protocol):
 
     def position(self, scope: str, stream: str, consumer: str) -> Op[int | None]: ...
 
-    def ack(self, scope: str, stream: str, consumer: str, offset: int) -> Op[bool]: ...
+    def ack(
+        self, scope: str, stream: str, consumer: str, offset: int, base: int
+    ) -> Op[bool | None]:
+        """Whether that moved the position. None, and nothing is done, if it is short of `base`."""
 
     def feed(self, mark: Mark, limit: int) -> Op[tuple[list[tuple[Mark, str, StoredMoment]], bool]]:
         """The next moments, each with its place and its flow, and whether more are held back."""
 
-    def park(self, mark: Mark | None, timeout: float | None) -> Op[bool]:
+    def park(self, mark: Mark, timeout: float | None) -> Op[bool]:
         """Until there is something after `mark`, or it is closed. False after `timeout`."""
 
     def wait(

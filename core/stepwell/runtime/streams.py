@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
-from stepwell.errors import InvalidArgument, OffsetExpired, StreamClosed
+from stepwell.errors import AckLost, InvalidArgument, OffsetExpired, StreamClosed
 from stepwell.limits import check_count, check_id, check_position
 from stepwell.runtime.inputs import check_own_id
 from stepwell.runtime.items import Item, read_item, shape_of, stored_item
@@ -57,6 +57,8 @@ class ItemSource(Source[T]):
 class _ConsumerSource(ItemSource[Item[Any]]):
     consumer = ""
     _found = False
+    _acks = (0, 0)
+    """This receiver's two highest acks. Either may have been rolled back."""
 
     def read(self, limit: int = PAGE) -> Op[Page[Item[Any]]]:
         if not self._found:
@@ -64,10 +66,21 @@ class _ConsumerSource(ItemSource[Item[Any]]):
             self._found = True
         return (yield from super().read(limit))
 
-    def ack(self, item: Item[Any]) -> Op[bool]:
-        if not isinstance(item, Item) or item.offset > (self._after or 0):
+    def ack(self, item: Item[Any], last: Item[Any]) -> Op[bool]:
+        if not isinstance(item, Item) or item.offset > last.offset:
             raise InvalidArgument("ack takes an item that this receiver has received")
-        return self._store.ack(self._scope, self._name, self.consumer, item.offset)
+        # Its own transaction, repeated, may ack the same item again.
+        base = max((offset for offset in self._acks if offset < item.offset), default=0)
+        moved = yield from self._store.ack(
+            self._scope, self._name, self.consumer, item.offset, base
+        )
+        if moved is None:
+            raise AckLost(
+                f"the ack of item {base} of {self.label} has not committed; subscribe again"
+            )
+        if item.offset > self._acks[1]:
+            self._acks = self._acks[1], item.offset
+        return moved
 
 
 class BaseStream(Generic[V]):

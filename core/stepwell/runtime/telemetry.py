@@ -2,8 +2,9 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
+from stepwell.errors import InvalidArgument
 from stepwell.machine import Task
 from stepwell.machine.commands import Report
 
@@ -11,7 +12,10 @@ if TYPE_CHECKING:
     from stepwell.runtime.store import Mark
 
 
+@runtime_checkable
 class Telemetry(Protocol):
+    """None of these may raise an error of its own."""
+
     def starting(
         self, scope: str, flow: str, ids: Sequence[str]
     ) -> AbstractContextManager[str | None]:
@@ -25,3 +29,9 @@ class Telemetry(Protocol):
     def claimed(self, backlog_age: float) -> None: ...
 
     def received(self, mark: "Mark", age: float) -> None: ...
+
+
+def check_telemetry(telemetry: Telemetry | None) -> Telemetry | None:
+    if isinstance(telemetry, type) or not isinstance(telemetry, Telemetry | None):
+        raise InvalidArgument(f"telemetry= takes stepwell.otel.OpenTelemetry(), not {telemetry!r}")
+    return telemetry

@@ -171,7 +171,7 @@ class MemoryStore:
         return self._engine.streams[scope, stream].consumers.get(consumer)
 
     @_at_once
-    def ack(self, scope: str, stream: str, consumer: str, offset: int) -> bool:
+    def ack(self, scope: str, stream: str, consumer: str, offset: int, base: int) -> bool:
         consumers = self._engine.streams[scope, stream].consumers
         before = consumers.get(consumer, 0)
         consumers[consumer] = max(before, offset)
@@ -186,10 +186,10 @@ class MemoryStore:
         return rows, False
 
     @_at_once
-    def park(self, mark: Mark | None, timeout: float | None) -> bool:
+    def park(self, mark: Mark, timeout: float | None) -> bool:
         def has_news() -> bool:
-            if mark is None or mark.kind == "feed":
-                return mark is not None and len(self._engine.feeds[mark.scope]) > mark.position
+            if mark.kind == "feed":
+                return len(self._engine.feeds[mark.scope]) > mark.position
             if mark.kind == "moments":
                 return self._runs[mark.scope, mark.name].run.revision > mark.after
             count = len(self._engine.streams[mark.scope, mark.name].items)

@@ -3,30 +3,37 @@
 Nothing is retried there: whether a failed transaction is repeated is for its owner to say.
 """
 
+import asyncio
 import contextlib
+import threading
+import weakref
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import psycopg
-from psycopg import AsyncConnection, AsyncCursor, Connection, Cursor
-from psycopg.pq import TransactionStatus
+from psycopg import AsyncConnection, AsyncCursor, BaseConnection, Connection, Cursor
 from psycopg.rows import tuple_row
 
 from stepwell.errors import InvalidArgument
 from stepwell.runtime.store import Op
 from stepwell_postgres.errors import SchemaMissing
-from stepwell_postgres.io.address import Address, refusal
+from stepwell_postgres.io.address import Address, refusal, unavailable
 from stepwell_postgres.io.driver import perform, perform_async
 from stepwell_postgres.io.requests import Batch, Joined, Query
 
 T = TypeVar("T")
+C = TypeVar("C", bound=BaseConnection[Any])
 
 # The schema's functions see `joined`, and then lock no row that another could need.
-_ENTER = "select current_setting('stepwell.scope', true), set_config('stepwell.joined', 'on', true)"
-_LEAVE = "select set_config('stepwell.scope', %s, true), set_config('stepwell.joined', '', true)"
+_SETTINGS = ("stepwell.scope", "stepwell.joined", "lock_timeout")
+_GET = "select " + ", ".join(f"coalesce(current_setting('{name}', true), '')" for name in _SETTINGS)
+_SET = "select " + ", ".join(f"set_config('{name}', %s, true)" for name in _SETTINGS)
+
+# Calls on one connection take turns, or one's refusal would roll back another's write.
+_TURNS = weakref.WeakKeyDictionary[object, Any]()
 
 
-def join(address: Address, request: Joined) -> Any:
+def join(address: Address, patience: float, request: Joined) -> Any:
     connection = _checked(request.connection, Connection)
 
     def reply_to(query: Query | Batch) -> Any:
@@ -37,10 +44,13 @@ def join(address: Address, request: Joined) -> Any:
             cursor.execute(address.sql(query.sql).encode(), query.params, prepare=False)
             return cursor.fetchall() if cursor.description else []
 
-    return perform(_sheltered(connection, request.op), reply_to)
+    # Only under autocommit: otherwise `transaction()` would commit one that it had to begin.
+    transaction = connection.transaction() if connection.autocommit else contextlib.nullcontext()
+    with _TURNS.setdefault(connection, threading.Lock()), transaction:
+        return perform(_sheltered(connection, patience, request.op), reply_to)
 
 
-async def join_async(address: Address, request: Joined) -> Any:
+async def join_async(address: Address, patience: float, request: Joined) -> Any:
     connection = _checked(request.connection, AsyncConnection)
 
     async def reply_to(query: Query | Batch) -> Any:
@@ -51,33 +61,44 @@ async def join_async(address: Address, request: Joined) -> Any:
                 await cursor.execute(address.sql(query.sql).encode(), query.params, prepare=False)
                 return await cursor.fetchall() if cursor.description else []
 
-    return await perform_async(_sheltered(connection, request.op), reply_to)
+    async def whole() -> Any:
+        async with connection.transaction() if connection.autocommit else contextlib.nullcontext():
+            return await perform_async(_sheltered(connection, patience, request.op), reply_to)
+
+    async with _TURNS.setdefault(connection, asyncio.Lock()):
+        # Cancelled half way, it would leave the transaction aborted or altered.
+        task = asyncio.create_task(whole())
+        try:
+            return await asyncio.shield(task)
+        except asyncio.CancelledError:
+            await asyncio.gather(task, return_exceptions=True)
+            raise
 
 
-def _checked(connection: object, cls: type[T]) -> T:
+def _checked(connection: object, cls: type[C]) -> C:
     if not isinstance(connection, cls):
         raise InvalidArgument(
             f"conn= takes a psycopg.{cls.__name__} here, not a {type(connection).__name__}; "
             "a SQLAlchemy connection has one in .connection.driver_connection"
         )
+    if connection.closed or connection.pgconn.pipeline_status:
+        raise InvalidArgument("conn= must be open, and not in pipeline mode")
     return connection
 
 
-def _sheltered(connection: Connection[Any] | AsyncConnection[Any], op: Op[T]) -> Op[T]:
+def _sheltered(connection: BaseConnection[Any], patience: float, op: Op[T]) -> Op[T]:
     """A refusal leaves the transaction usable, and either way its settings stay as they were."""
-    if connection.autocommit and connection.info.transaction_status == TransactionStatus.IDLE:
-        return (yield from op)
-    # Not `connection.transaction()`, which would commit a transaction that it had to begin.
     yield Query("savepoint stepwell")
     try:
-        [(scope, _)] = yield Query(_ENTER)
+        [settings] = yield Query(_GET)
+        yield Query(_SET, ("", "on", f"{min(max(patience, 0.1), 86_400) * 1000:.0f}ms"))
         result = yield from op
     except Exception:
         if not connection.closed:
             yield Query("rollback to savepoint stepwell")
             yield Query("release savepoint stepwell")
         raise
-    yield Query(_LEAVE, (scope or "",))
+    yield Query(_SET, settings)
     yield Query("release savepoint stepwell")
     return result
 
@@ -89,6 +110,8 @@ def _translating(address: Address) -> Iterator[None]:
     except psycopg.errors.InvalidSchemaName:
         problem = f"conn= is connected to a database with no schema {address.schema!r}"
         raise SchemaMissing(problem) from None
+    except psycopg.errors.LockNotAvailable as error:
+        raise unavailable(error) from None
     except psycopg.Error as error:
         if ours := refusal(error):
             raise ours from None

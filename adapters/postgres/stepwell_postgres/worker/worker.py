@@ -11,7 +11,7 @@ from stepwell.errors import InvalidArgument
 from stepwell.graph.flow import Definition, programs
 from stepwell.limits import check_count
 from stepwell.runtime.observers import Observer, check_observers
-from stepwell.runtime.telemetry import Telemetry
+from stepwell.runtime.telemetry import Telemetry, check_telemetry
 from stepwell.times import Duration, seconds
 from stepwell_postgres.identity import StoreOptions
 from stepwell_postgres.io.address import DEFAULT_SCHEMA, Address, to_conninfo
@@ -67,7 +67,7 @@ class Worker:
             poll=seconds("poll", poll),
             grace=seconds("grace", grace, zero=True),
             observers=check_observers(observers),
-            telemetry=telemetry,
+            telemetry=check_telemetry(telemetry),
         )
         self._engine: Engine | None = None
         self._thread: LoopThread | None = None
