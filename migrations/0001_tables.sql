@@ -228,7 +228,7 @@ language plpgsql set search_path from current as $$
 begin
     perform check_epoch(p_epoch), set_config('stepwell.scope', p_scope, true);
     if p_writing and not is_joined() then
-        -- A caller's transaction may hold the same key. Do not hold a connection, or a batch, for it.
+        -- A caller's transaction may hold the same key. Hold no connection or batch for that.
         set local lock_timeout = '100ms';
     end if;
     if p_writing and exists (select from disabled_scopes where scope = p_scope) then

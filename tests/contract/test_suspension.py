@@ -43,7 +43,7 @@ def test_a_suspended_run_remembers_why_and_keeps_its_timer(world):
 
 
 def test_a_suspended_run_takes_signals_and_its_timers_fire_on_release(world):
-    flow, napping = waiting(), line(lambda state: Sleep(1), name="napping")
+    flow, napping = waiting(), line(lambda state: Sleep(2.5), name="napping")
     client = world.open(flow, napping)
     run, nap = client.start(flow, State()), client.start(napping, State())
     deadline = parked(nap).waits[0].until

@@ -1,6 +1,8 @@
 """A backup, restored into a new cluster."""
 
 import subprocess
+from functools import partial
+from itertools import islice
 
 import pytest
 
@@ -11,7 +13,7 @@ from tests.conformance.reference import FLOWS, Order, approval, order
 from tests.support.flows import result
 from tests.support.receiving import receive
 from tests.support.roles import Roles
-from tests.support.waiting import until
+from tests.support.waiting import DEADLINE, until
 
 
 @pytest.mark.parametrize("forced", [False, True])
@@ -67,12 +69,10 @@ def test_after_a_restore_a_rotation_and_a_bulk_release_finish_every_run(
                 assert admin.release() == 21
                 assert all(run.result(timeout=10).approved for run in runs)
                 # The new cluster's transaction ids are lower than the old one's.
-                fed = [
-                    e.revision
-                    for e in iter(client.feed(cursor).try_recv, None)
-                    if e.run_id == running.id
-                ]
-                assert fed == [entry.revision for entry in runs[-1].history()]
+                revisions = [entry.revision for entry in runs[-1].history()]
+                fed = iter(partial(client.feed(cursor).recv, DEADLINE), None)
+                own = (entry.revision for entry in fed if entry.run_id == running.id)
+                assert list(islice(own, len(revisions))) == revisions
                 assert client.run(order, done.id).describe().status == "completed"
     finally:
         server.stop("immediate")
