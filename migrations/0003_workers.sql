@@ -168,7 +168,8 @@ end $$;
 
 -- Stores what committed moments bring about elsewhere: children, messages and stream items.
 create function deliver(
-    p_format integer, p_now timestamptz, p_position bigint, p_batch json, p_bodies text, p_void bigint[]
+    p_format integer, p_now timestamptz, p_position bigint, p_batch json, p_bodies text,
+    p_void bigint[]
 ) returns void language plpgsql set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
 begin
@@ -192,7 +193,8 @@ begin
         from batch where kind is null
     ), logged as (
         insert into moments (scope, run_id, revision, at, token, format, events, position)
-        select scope, id, 1, p_now, 0, p_format, body::json, p_position from batch where kind is null
+        select scope, id, 1, p_now, 0, p_format, body::json, p_position
+        from batch where kind is null
     ), published as (
         insert into stream_queue (scope, stream, at, value)
         select scope, id, p_now, body::json from batch where kind = 'item' and number is null

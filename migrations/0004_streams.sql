@@ -4,7 +4,7 @@
 create function stream_lock(p_scope text, p_stream text) returns bigint language sql stable
 return hashtextextended(p_scope || E'\n' || p_stream, 'streams'::regclass::oid::bigint);
 
--- Returns the entries that were not added, and why. A publisher takes no lock that another waits for:
+-- Returns the entries that were not added, and why. A publisher waits for no other:
 -- its items wait in `stream_queue`, and get their offsets once they have committed.
 create function publish_items(p_epoch uuid, p_scope text, p_batch json, p_values text)
 returns table (entry bigint, receipt text)
@@ -159,7 +159,8 @@ begin
     perform enter_scope(p_epoch, p_scope, false);
     v_horizon := feed_horizon();
     return query
-    select m.position, m.run_id, (select r.flow from runs r where (r.scope, r.id) = (p_scope, m.run_id)),
+    select m.position, m.run_id,
+        (select r.flow from runs r where (r.scope, r.id) = (p_scope, m.run_id)),
         m.revision, micros(m.at), m.format, case when m.position < v_horizon then m.events::text end
     from (select * from moments_after(p_scope, p_position, p_run, p_revision) limit p_limit) m;
 end $$;

@@ -14,11 +14,14 @@ do $$
 declare
     v_table text;
     v_is_owner text := $is$
-        (select pg_has_role(relowner, 'usage') from pg_catalog.pg_class where oid = 'store'::regclass)
+        (select pg_has_role(relowner, 'usage')
+        from pg_catalog.pg_class where oid = 'store'::regclass)
     $is$;
 begin
     alter table grants enable row level security;
-    execute format('create policy stepwell_scope on grants using (role = current_user or %s)', v_is_owner);
+    execute format(
+        'create policy stepwell_scope on grants using (role = current_user or %s)', v_is_owner
+    );
     foreach v_table in array
         array['runs', 'moments', 'snapshots', 'inbox', 'receipts', 'evidence', 'disabled_scopes']
         || array['streams', 'stream_queue', 'stream_items', 'stream_consumers']
@@ -50,7 +53,8 @@ begin
             and p.polname = 'stepwell_scope' and c.relforcerowsecurity <> p_force
     loop
         execute format(
-            'alter table %s %s force row level security', v_table, case when not p_force then 'no' end
+            'alter table %s %s force row level security',
+            v_table, case when not p_force then 'no' end
         );
     end loop;
 end $$;
@@ -77,7 +81,8 @@ declare
     v_obstacle text;
 begin
     select case
-        when r.rolsuper or pg_has_role(r.oid, c.relowner, 'member') then 'has the rights of the owner'
+        when r.rolsuper or pg_has_role(r.oid, c.relowner, 'member')
+            then 'has the rights of the owner'
         when r.rolbypassrls and p_scope is not null then 'bypasses row-level security'
     end into v_obstacle
     from pg_roles r, pg_class c where r.rolname = p_role and c.oid = 'store'::regclass;

@@ -61,11 +61,11 @@ def entry_of(graph: Graph, moment: Moment, token: int, release: bool, stops: int
     entry = Entry(row, dump_events(moment.events) if moment.events else "")
     if moment.children or moment.messages or moment.items:
         entry.deliveries = list(_deliveries(moment))
-        entry.hints = (
-            {hints.due(child.run.fingerprint) for child in moment.children}
-            | {hints.MAIL + hints.run_key(run.scope, id) for id, _ in moment.messages}
-            | {hints.stream(run.scope, name) for name in {name for name, _ in moment.items}}
-        )
+        entry.hints = {
+            *(hints.due(child.run.fingerprint) for child in moment.children),
+            *(hints.MAIL + hints.run_key(run.scope, id) for id, _ in moment.messages),
+            *(hints.stream(run.scope, name) for name in {name for name, _ in moment.items}),
+        }
     return entry
 
 
@@ -100,27 +100,22 @@ def _batch(entries: Sequence[Entry]) -> tuple[str, str]:
 
 def first_entry_of(graph: Graph, moment: Moment, token: int) -> Entry:
     entry = entry_of(graph, moment, token, release=False)
-    entry.row = {
-        "status": "ready",
-        "flow": graph.name,
-        "fingerprint": graph.fingerprint,
-    } | entry.row
+    entry.row.setdefault("status", "ready")
+    entry.row.update(flow=graph.name, fingerprint=graph.fingerprint)
     return entry
 
 
 def start(identity: Identity, entries: list[Entry]) -> Op[list[StoredMoment | None]]:
     """The entries are of one scope. For each whose id is taken, the first moment of its run."""
     earlier: list[StoredMoment | None] = [None] * len(entries)
-    for number, *moment in (
-        yield call(
-            "start_runs", identity.epoch, entries[0].row["scope"], EVENT_FORMAT, *_batch(entries)
-        )
-    ):
+    scope = entries[0].row["scope"]
+    query = call("start_runs", identity.epoch, scope, EVENT_FORMAT, *_batch(entries))
+    for number, *moment in (yield query):
         earlier[number - 1] = StoredMoment(1, *moment)
-    due = {
-        hints.due(e.row["fingerprint"]) for e, old in zip(entries, earlier, strict=True) if not old
-    }
-    yield from hints.announce(identity.channel, due and {*due, hints.feed(entries[0].row["scope"])})
+    made = [entry for entry, old in zip(entries, earlier, strict=True) if old is None]
+    if made:
+        due = {hints.due(entry.row["fingerprint"]) for entry in made}
+        yield from hints.announce(identity.channel, [*due, hints.feed(scope)])
     return earlier
 
 

@@ -19,12 +19,12 @@ _LONGEST_PAUSE = 2.0
 class Retries:
     """The tries of one request. With no `patience` they never end."""
 
-    __slots__ = ("_began", "_patience", "_warned", "count")
+    __slots__ = ("_began", "_count", "_patience", "_warned")
 
     def __init__(self, patience: float | None) -> None:
         self._patience, self._began = patience, time.monotonic()
         self._warned = False
-        self.count = 0
+        self._count = 0
 
     def pause_after(self, error: psycopg.Error) -> float:
         """Seconds until the next try. Raises if there is to be none."""
@@ -39,6 +39,6 @@ class Retries:
         if waited > 1 and not self._warned:
             log.warning("%s; trying again", unavailable(error))
             self._warned = True
-        self.count += 1
+        self._count += 1
         # The first tries are quick: after a restart, each idle connection fails once.
-        return min(0.002 * 2.0 ** min(self.count, 20), _LONGEST_PAUSE) * random.uniform(0.5, 1)
+        return min(0.002 * 2.0 ** min(self._count, 20), _LONGEST_PAUSE) * random.uniform(0.5, 1)

@@ -40,18 +40,17 @@ class Chores:
         """For hints that every commit gives: after a quiet time at once, otherwise in batches."""
         self._later.update(several)
         if self._timer is None:
-            self._announce_later_ones()
+            self.flush()
 
-    def _announce_later_ones(self) -> None:
+    def flush(self) -> None:
+        if self._timer:
+            self._timer.cancel()
         self._timer = None
         if self._later:
             self._hints |= self._later
             self._later.clear()
-            self._timer = asyncio.get_running_loop().call_later(_PACE, self._announce_later_ones)
+            self._timer = asyncio.get_running_loop().call_later(_PACE, self.flush)
             self._begin()
-
-    def flush(self) -> None:
-        self._announce_later_ones()
 
     def snapshot(self, run: Run, text: str) -> None:
         arguments = run.scope, run.id, run.revision, SNAPSHOT_FORMAT, text
