@@ -42,7 +42,16 @@ def check_reason(reason: object) -> str | None:
         raise InvalidArgument(f"a reason must be a string, not {reprlib.repr(reason)}")
     if len(reason) > MAX_REASON_LENGTH:
         raise TooLarge(f"the reason has {len(reason)} characters; the limit is {MAX_REASON_LENGTH}")
-    return reason.encode(errors="backslashreplace").decode()
+    return without_surrogates(reason)
+
+
+def check_actor(actor: object) -> str | None:
+    return None if actor is None else check_id("an actor", actor)
+
+
+def without_surrogates(text: str) -> str:
+    """Escapes them, since two side by side would not come back from JSON."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def check_position(what: str, number: object) -> int:

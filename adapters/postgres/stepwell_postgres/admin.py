@@ -7,7 +7,7 @@ from typing import Literal, Self
 import attrs
 
 from stepwell.errors import InvalidArgument
-from stepwell.limits import check_id, check_reason
+from stepwell.limits import check_actor, check_id, check_reason
 from stepwell.machine.events import Event, Released, Suspended
 from stepwell.machine.run import Hindrance
 from stepwell.machine.stored import EVENT_FORMAT, dump_events
@@ -15,7 +15,7 @@ from stepwell.runtime.store import Op
 from stepwell.times import Duration, seconds, to_datetime
 from stepwell_postgres import hints
 from stepwell_postgres.identity import Identity, StoreOptions, identify
-from stepwell_postgres.io.address import DEFAULT_SCHEMA, Address
+from stepwell_postgres.io.address import DEFAULT_SCHEMA, Address, check_identifier
 from stepwell_postgres.io.driver import Driver
 from stepwell_postgres.io.requests import MOST_ITEMS, Transaction, call
 from stepwell_postgres.schema import migrations
@@ -118,7 +118,7 @@ class Admin:
         if code not in ("epoch_rotated", "scope_disabled", "operator"):
             raise InvalidArgument(f"runs that are suspended as {code!r} are not released in bulk")
         scope = None if scope is None else check_id("a scope", scope)
-        event = Released((code,), check_reason(reason), _actor(actor))
+        event = Released((code,), check_reason(reason), check_actor(actor))
         count = self._driver.run(_append_to_all(self._identity, scope, code, event))
         self._driver.run(hints.announce(self._identity.channel, [hints.ANY_DUE]))
         return count
@@ -155,29 +155,18 @@ class Admin:
                 "grant takes exactly one of scope=, all_scopes=True and worker=True"
             )
         scope = None if scope is None else check_id("a scope", scope)
-        query = call("grant_role", _role(role), scope, bool(worker))
+        query = call("grant_role", check_identifier("the role", role), scope, bool(worker))
         [(obstacle,)] = self._driver.reply_to(query)
         if obstacle:
             raise InvalidArgument(f"role {role!r} cannot be granted anything: it {obstacle}")
 
     def revoke(self, role: str) -> None:
         """Take back all that `grant` gave the role."""
-        self._driver.reply_to(call("revoke_role", _role(role)))
+        self._driver.reply_to(call("revoke_role", check_identifier("the role", role)))
 
     def _suspension(self, code: _BulkHold, reason: str, actor: str | None) -> Suspended:
         now = self._identity.clock.now()
-        return Suspended(Hindrance(code, check_reason(reason) or code, now, _actor(actor)))
-
-
-def _actor(actor: str | None) -> str | None:
-    return None if actor is None else check_id("an actor", actor)
-
-
-def _role(role: str) -> str:
-    # PostgreSQL would cut a longer name short, and so take it for another's.
-    if len(check_id("a role", role).encode()) > 63:
-        raise InvalidArgument(f"role {role!r} is longer than PostgreSQL's 63 bytes")
-    return role
+        return Suspended(Hindrance(code, check_reason(reason) or code, now, check_actor(actor)))
 
 
 def _append_to_all(identity: Identity, scope: str | None, code: str, event: Event) -> Op[int]:

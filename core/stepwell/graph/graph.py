@@ -45,6 +45,11 @@ def source_name(sources: list[str]) -> str:
     return "\n".join(sources)
 
 
+def sources_of(name: str) -> list[str]:
+    """The inverse of `source_name`."""
+    return name.split("\n")
+
+
 def fingerprint_of(document: Json) -> str:
     return hashlib.sha256(canonical(document).encode()).hexdigest()
 
@@ -93,7 +98,7 @@ class Graph:
         self.joins: dict[str, list[Join]] = {}
         """The joins that each node is a source of."""
         for name, _ in self.exits:
-            join = Join(name, tuple(name.split("\n")))
+            join = Join(name, tuple(sources_of(name)))
             for source in join.sources if len(join.sources) > 1 else ():
                 self.joins.setdefault(source, []).append(join)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from stepwell.graph.graph import Graph
+from stepwell.graph.graph import Graph, sources_of
 from stepwell.graph.versions import differences
 from stepwell.machine.messages import Message, Signalled
 from stepwell.machine.results import Calls, Result, WaitRequest
@@ -26,13 +26,13 @@ def can_serve(deployed: Iterable[Graph], old: Graph, run: Run) -> bool:
 
 def _lacking(new: Graph, run: Run, inbox: Sequence[Message]) -> Iterator[str]:
     nodes = set(new.document["nodes"])
-    waits = [*run.waits.values(), *run.detached.values()]
+    waits = run.all_waits()
     used = [*run.visits, *(wait.node for wait in waits)]
     yield from (f"node {node!r}" for node in used if node not in nodes)
     owed = {debt.node for debt in run.debts if debt.owed}
     yield from (f"the undo of node {node!r}" for node in owed - new.undos.keys())
     joins = {join.name for joins in new.joins.values() for join in joins}
-    yield from (f"the join of {join.splitlines()}" for join in run.joins.keys() - joins)
+    yield from (f"the join of {sources_of(join)}" for join in run.joins.keys() - joins)
 
     unread = [m.content for m in inbox if isinstance(m.content, Signalled)]
     for name, value in [(s.name, s.value) for s in [*run.mailbox.values(), *unread]]:  # type: ignore[attr-defined]

@@ -20,7 +20,7 @@ def stop(draft: Draft, order: Stop) -> None:
     run, how = draft.run, "terminated" if order.at_once else "cancelled"
     failure = Failure(how, f"it was {how}" + (f": {order.reason}" if order.reason else ""))
     if order.at_once:
-        for wait in [*run.waits.values(), *run.detached.values()]:
+        for wait in run.all_waits():
             stop_children(draft, wait, Stop("its parent was terminated", order.actor, at_once=True))
         draft.emit(e.Terminated(failure, order.reason, order.actor))
     elif not run.closing:

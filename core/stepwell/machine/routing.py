@@ -1,7 +1,7 @@
 """Follows the edges of an outcome, and ends a run that has nothing left to do."""
 
 from stepwell.errors import Failure
-from stepwell.graph.graph import OK
+from stepwell.graph.graph import OK, sources_of
 from stepwell.graph.parts import END, START
 from stepwell.machine import events as e
 from stepwell.machine.moment import Draft, Halt
@@ -72,7 +72,7 @@ def conclude(draft: Draft) -> None:
     dead_end = run.dead_end and f"no edge of {_place(run.dead_end)} was true"
     if run.joins and not run.reached_end:
         join, arrived = min(run.joins.items())
-        missing = [source for source in join.split("\n") if source not in arrived]
+        missing = [source for source in sources_of(join) if source not in arrived]
         message = f"nothing is left to run, and {_place(join)} still lacks {missing}"
         message += f"; {dead_end}" if dead_end else ""
         raise Halt(Failure("incomplete_join", message, missing[0]))
@@ -85,5 +85,5 @@ def conclude(draft: Draft) -> None:
 def _place(source: str) -> str:
     if source == START.value:
         return "START"
-    names = source.split("\n")
+    names = sources_of(source)
     return f"node {source!r}" if len(names) == 1 else f"the join of {names}"

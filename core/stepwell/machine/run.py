@@ -232,6 +232,14 @@ class Run:
             return Outcome(failure=self.failure)
         return Outcome(self.state if output is None else self.state[output])
 
+    def all_waits(self) -> list[OpenWait]:
+        """The open ones, and then the detached."""
+        return [*self.waits.values(), *self.detached.values()]
+
+    @property
+    def awaits_children(self) -> bool:
+        return any(wait.calls for wait in self.all_waits())
+
     @property
     def is_asking(self) -> bool:
         return any(wait.question and not wait.answer for wait in self.waits.values())

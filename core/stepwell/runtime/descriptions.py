@@ -137,7 +137,7 @@ def describe(
     below: Sequence[Loaded],
 ) -> Description[S]:
     run = loaded.run
-    waits = [_waiting(wait) for wait in [*run.waits.values(), *run.detached.values()]] + [
+    waits = [_waiting(wait) for wait in run.all_waits()] + [
         Waiting(visit.node, "retry", to_datetime(visit.retry_at))
         for visit in run.visits.values()
         if visit.retry_at > loaded.now and not visit.result

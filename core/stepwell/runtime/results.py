@@ -10,7 +10,7 @@ from stepwell.graph.compiler import Program
 from stepwell.graph.graph import ERROR, OK, Graph
 from stepwell.graph.parts import Signal
 from stepwell.graph.returns import All, Ask, Call, Map, Parking, Replace, Route, Sleep, Wait
-from stepwell.limits import check_id
+from stepwell.limits import check_id, without_surrogates
 from stepwell.machine.results import Asked, Deadline, Result, WaitRequest
 from stepwell.runtime.calls import Callees, calls_of
 from stepwell.runtime.inputs import check_own_id
@@ -143,4 +143,4 @@ def failed(node: str, error: BaseException) -> Result:
 def storable(text: str, length: int = _LONGEST_MESSAGE) -> str:
     if len(text) > length:
         text = f"{text[: length // 2]} [...] {text[-length // 2 :]}"
-    return text.encode(errors="backslashreplace").decode()
+    return without_surrogates(text)

@@ -47,9 +47,15 @@ def to_conninfo(url: str) -> str:
     return make_conninfo("", **(_DEFAULTS | given | {"client_encoding": "UTF8"}))
 
 
+def check_identifier(what: str, name: str) -> str:
+    """PostgreSQL would cut a longer name short, and so take it for another."""
+    if len(check_id(what, name).encode()) > 63:
+        raise InvalidArgument(f"{what} {name!r} is longer than PostgreSQL's 63 bytes")
+    return name
+
+
 def _check_schema(schema: str) -> str:
-    if len(check_id("the schema's name", schema).encode()) > 63:
-        raise InvalidArgument(f"the schema's name {schema!r} is longer than PostgreSQL's 63 bytes")
+    check_identifier("the schema's name", schema)
     if schema.startswith("pg_"):
         raise InvalidArgument(f"the schema's name {schema!r} starts with pg_, which is reserved")
     return schema

@@ -19,7 +19,7 @@ class Parents:
         run, grant = claim.run, claim.grant
         if claim.cost.cost < _WORTH_KEEPING:
             return
-        if run.detached or any(wait.calls for wait in run.waits.values()):
+        if run.awaits_children:
             self.take(grant)
             self._kept[grant.scope, grant.id, grant.created_at] = run, claim.cost
             self._bytes += claim.cost.cost

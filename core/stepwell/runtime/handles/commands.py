@@ -7,7 +7,7 @@ from stepwell import errors
 from stepwell.errors import AlreadyTerminal, Failure, InvalidArgument, InvalidValue
 from stepwell.graph.graph import ERROR, Graph
 from stepwell.graph.parts import Signal
-from stepwell.limits import check_count, check_id, check_reason
+from stepwell.limits import check_actor, check_count, check_id, check_reason
 from stepwell.machine.commands import Release, Resolve, Suspend, Terminate
 from stepwell.machine.messages import Signalled, Stop
 from stepwell.machine.results import Result
@@ -95,9 +95,7 @@ def _accepted(self: BaseHandle[S, O], receipt: Receipt, sent: Outgoing) -> bool:
 
 
 def _signed(reason: str | None, actor: str | None, revision: int | None = None) -> dict[str, Any]:
-    signed: dict[str, Any] = {"reason": check_reason(reason)}
-    if actor is not None:
-        signed["actor"] = check_id("an actor", actor)
+    signed: dict[str, Any] = {"reason": check_reason(reason), "actor": check_actor(actor)}
     if revision is not None:
         signed["expected_revision"] = check_count("expected_revision", revision)
     return signed

@@ -30,13 +30,13 @@ def result(self: BaseHandle[S, O], timeout: Duration | None = None) -> Op[O]:
     """
     limit = None if timeout is None else seconds("timeout", timeout, zero=True)
     header, outcome = (yield from self._store.wait(self.scope, self.id, limit)) or (None, None)
-    graph = yield from self._graph(self._found(header).fingerprint)
+    fingerprint = self._found(header).fingerprint
     if outcome is None:
         loaded = yield from self._load()
         if not loaded.run.ending:
             raise errors.ResultTimeout(descriptions.summary((yield from _describe(self, loaded))))
-        graph = yield from self._graph(loaded.run.fingerprint)
-        outcome = loaded.run.outcome(graph.output)
+        fingerprint = loaded.run.fingerprint
+        outcome = loaded.run.outcome((yield from self._graph(fingerprint)).output)
     if failure := outcome.failure:
         stopped = failure.code in ("cancelled", "terminated") and not failure.run_id
         failed = (errors.RunCancelled if stopped else errors.RunFailed)(
@@ -45,8 +45,10 @@ def result(self: BaseHandle[S, O], timeout: Duration | None = None) -> Op[O]:
         if failure.traceback:
             failed.add_note("    " + errors.printable(failure.traceback))
         raise failed
-    shape = self._program.output if self._program else ANY
-    output: O = from_stored(shape, outcome.output, "result", _only_adds(self._program, graph))
+    shape, newer = (self._program.output if self._program else ANY), False
+    if self._program:
+        newer = _only_adds(self._program, (yield from self._graph(fingerprint)))
+    output: O = from_stored(shape, outcome.output, "result", newer)
     return output
 
 
@@ -74,7 +76,7 @@ def _describe(self: BaseHandle[S, O], loaded: Loaded) -> Op[Description[S]]:
 def _unserved(self: BaseHandle[S, O], graph: Graph, run: Run) -> Op[list[str]]:
     served = can_serve((yield from self._store.deployed(run.flow)), graph, run)
     names = [] if served else [run.flow]
-    waits = [*run.waits.values(), *run.detached.values()]
+    waits = run.all_waits()
     for name in sorted({callee.flow for w in waits if w.calls for callee in w.calls.callees}):
         if name not in names and not (yield from self._store.deployed(name)):
             names.append(name)
@@ -92,7 +94,7 @@ def descendants(
     self: BaseHandle[Any, Any], loaded: Loaded, which: Any, limit: int | None = None
 ) -> Op[list[Loaded]]:
     run = loaded.run
-    if not run.detached and not any(wait.calls for wait in run.waits.values()):
+    if not run.awaits_children:
         return []
     ids = yield from self._store.descendants(run, which, limit)
     return [found for found in (yield from self._store.load(self.scope, ids)) if found]
