@@ -43,6 +43,8 @@ create table runs (
     -- Its last moment's place in the feed, and the last offset of its own stream.
     position bigint not null default 0,
     emitted bigint not null default 0,
+    -- How many of its moments a baseline has replaced.
+    compacted bigint not null default 0,
     -- When a worker should next take the run. Under a claim, the end of the lease.
     wake_at timestamptz,
     created_at timestamptz not null,
@@ -58,6 +60,14 @@ create table runs (
     holds text[],
     -- Whether it has an open question.
     asking boolean not null default false,
+    -- Whether it is due, and if so its place among the runs of its scope.
+    queued boolean not null default false,
+    queues_last boolean not null default false,
+    priority smallint not null default 0,
+    -- Whether it may have rows in `tickets`.
+    ticketed boolean not null default false,
+    -- Unfinished, with a history worth compacting. An index on `revision` would slow every step.
+    lengthy boolean not null default false,
     -- The signals in the run's mailbox.
     unread integer not null default 0,
     status text collate "C" not null,
@@ -65,6 +75,7 @@ create table runs (
     fingerprint text collate "C" not null,
     -- How the run ended, if that is short, so that a result needs no fold.
     outcome json,
+    labels jsonb,
     primary key (scope, id)
 ) with (
     -- A step changes no indexed column, and the spare room keeps its update on the page.
@@ -74,8 +85,15 @@ create table runs (
     autovacuum_vacuum_threshold = 5000
 );
 -- Led by the fingerprint, so that runs that a worker cannot serve do not slow its claims.
-create index runs_due on runs (fingerprint, wake_at) where wake_at is not null;
-create index runs_children on runs (scope, parent, birth) where parent is not null;
+create index runs_timers on runs (fingerprint, wake_at) where wake_at is not null and not queued;
+create index runs_queue on runs (fingerprint, scope, priority desc, queues_last, wake_at) where queued;
+-- All are partial, so that no plan for reading one run can take one for the primary key.
+create index runs_listed on runs (scope, flow, status, created_at, id) where parent is null;
+create index runs_listed_children on runs (scope, flow, status, created_at, id)
+where parent is not null;
+create index runs_family on runs (scope, root, parent, created_at, id) where root is not null;
+create index runs_ended on runs (ended_at, scope, id) where ended_at is not null and root is null;
+create index runs_lengthy on runs (scope, id) where lengthy;
 create index runs_attention on runs (scope, root) where holds is not null or asking;
 create index runs_mismatched on runs (fingerprint, examined_by) where examined_by is not null;
 
@@ -129,6 +147,8 @@ create table receipts (
     id text collate "C" not null,
     token bigint not null,
     digest text not null,
+    -- Null for an id that must last as long as its run.
+    at timestamptz,
     primary key (scope, run_id, id)
 );
 
@@ -196,6 +216,9 @@ end;
 
 create function instant(bigint) returns timestamptz language sql stable
 return to_timestamp(0) + $1 * interval '1 microsecond';
+
+create function is_lengthy(p_moments bigint) returns boolean language sql immutable
+return p_moments >= 100;
 
 -- A transaction's place in the feed. A run's moment takes this or its last moment's, whichever is
 -- later, so a run stays in order; a reader stays below the oldest open transaction, so it skips

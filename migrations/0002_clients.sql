@@ -67,22 +67,34 @@ begin
         from rows from (
             json_to_recordset(p_batch) as (
                 scope text, id text, token bigint, flow text, fingerprint text, status text,
-                ended boolean, outcome text
+                ended boolean, outcome text, wake bigint, unread integer, asking boolean,
+                queues_last boolean, priority smallint, labels jsonb
             ),
             string_to_table(p_events, E'\n')
         ) with ordinality
-            as b (scope, id, token, flow, fingerprint, status, ended, outcome, events, n)
+            as b (
+                scope, id, token, flow, fingerprint, status, ended, outcome, wake, unread, asking,
+                queues_last, priority, labels, events, n
+            )
         order by b.scope collate "C", b.id collate "C", b.n
     ), made as (
         insert into runs (
-            scope, id, revision, position, wake_at, created_at, ended_at, status, flow, fingerprint,
-            outcome
+            scope, id, revision, position, wake_at, queued, created_at, ended_at, status, flow,
+            fingerprint, outcome, unread, asking, queues_last, priority, labels
         )
-        select b.scope, b.id, 1, v_position, case when b.ended is null then v_now end, v_now,
-            case when b.ended then v_now end, b.status, b.flow, b.fingerprint, b.outcome::json
+        select b.scope, b.id, 1, v_position,
+            case when b.wake is not null then greatest(instant(b.wake), v_now) end,
+            (instant(b.wake) <= v_now) is true, v_now, case when b.ended then v_now end,
+            coalesce(b.status, 'ready'), b.flow, b.fingerprint, b.outcome::json,
+            coalesce(b.unread, 0), b.asking is true, b.queues_last is true, coalesce(b.priority, 0),
+            b.labels
         from batch b
         on conflict do nothing
-        returning runs.scope, runs.id
+        returning runs.scope, runs.id, runs.labels
+    ), labelled as (
+        insert into labels
+        select m.scope, label_digest(key, value), v_now, m.id from made m, jsonb_each_text(m.labels)
+        where m.labels is not null
     )
     insert into moments (scope, run_id, revision, at, token, format, events, position)
     select b.scope, b.id, 1, v_now, b.token, p_format, b.events::json, v_position
@@ -146,7 +158,10 @@ begin
     ) s on true,
     lateral (
         select 'run', r.revision, v_micros,
-            case when r.claim is not null and r.wake_at > v_now then 'claimed' end, null
+            case
+                when r.claim is not null then case when r.wake_at > v_now then 'claimed' end
+                when r.ticketed and r.status = 'waiting' then 'limited'
+            end, null
         from runs r where (r.scope, r.id) = (b.scope, b.id)
         union all
         select 'snapshot', s.revision, null, null, s.run::text where s.revision is not null
@@ -186,7 +201,10 @@ set jit = off set plan_cache_mode = force_custom_plan as $$
 begin
     perform enter_scope(p_epoch, p_scope, false);
     return query
-    select r.id, r.flow from runs r where (r.scope, r.parent) = (p_scope, p_run) order by r.birth;
+    select r.id, r.flow from runs r
+    where (r.scope, r.parent) = (p_scope, p_run) and r.root = (
+        select coalesce(p.root, p.id) from runs p where (p.scope, p.id) = (p_scope, p_run)
+    ) order by r.birth;
 end $$;
 
 -- Those that are asking, or else those that are suspended.
@@ -214,15 +232,16 @@ begin
     if not found then
         return false;
     end if;
-    update runs set wake_at = clock_timestamp()
-    where (scope, id) = (p_scope, p_run) and ended_at is null
-        and coalesce(wake_at, 'infinity') > clock_timestamp();
+    update runs set queued = true, wake_at = least(wake_at, clock_timestamp()),
+        status = case when holds is null then 'ready' else status end
+    where (scope, id) = (p_scope, p_run) and ended_at is null and not queued;
     return true;
 end $$;
 
 create function send_message(
     p_epoch uuid, p_scope text, p_run text, p_fingerprint text, p_max_unread bigint,
-    p_id text, p_token bigint, p_digest text, p_kind text, p_name text, p_content json,
+    p_id text, p_named boolean, p_token bigint, p_digest text,
+    p_kind text, p_name text, p_content json,
     out receipt text, out woken boolean
 ) language plpgsql set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
@@ -251,7 +270,8 @@ begin
         if receipt is not null then
             return;
         end if;
-        insert into receipts values (p_scope, p_run, p_id, p_token, p_digest)
+        insert into receipts
+        values (p_scope, p_run, p_id, p_token, p_digest, case when not p_named then now() end)
         on conflict do nothing;
         exit when found;
     end loop;
@@ -280,4 +300,23 @@ begin
         select from moments
         where (scope, run_id) = (p_scope, p_run) and revision > p_after and token = p_token
     );
+end $$;
+
+-- For runs that are retried, in the transaction that commits that. Returns whether it has been
+-- done, as it has if a moment of the first has `p_token`.
+create function forget_stops(
+    p_epoch uuid, p_scope text, p_ids json, p_after bigint, p_token bigint, p_receipt text
+) returns boolean language plpgsql set search_path from current set jit = off
+set enable_seqscan = off set enable_bitmapscan = off as $$
+declare
+    v_id text;
+begin
+    if lock_run(p_epoch, p_scope, p_ids ->> 0, p_after, p_token) then
+        return true;
+    end if;
+    for v_id in select json_array_elements_text(p_ids) loop
+        delete from inbox where (scope, run_id) = (p_scope, v_id) and kind = 'stop';
+        delete from receipts where (scope, run_id, id) = (p_scope, v_id, p_receipt);
+    end loop;
+    return false;
 end $$;

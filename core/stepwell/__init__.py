@@ -4,6 +4,7 @@ from stepwell import errors, events, reducers
 from stepwell.errors import ChildFailure, Fail, Failure, RunCancelled, RunFailed, StepwellError
 from stepwell.graph.activity import Activity, activity
 from stepwell.graph.flow import Definition, Flow
+from stepwell.graph.limit import Limit
 from stepwell.graph.parts import END, START, Signal
 from stepwell.graph.refs import changed, exists, refs
 from stepwell.graph.retry import Retry
@@ -22,6 +23,8 @@ from stepwell.runtime.feed import Committed, FeedEntry
 from stepwell.runtime.handles import AsyncHandle, Handle
 from stepwell.runtime.items import Emitted, Item
 from stepwell.runtime.receivers import AsyncReceiver, Receiver
+from stepwell.runtime.schedules import AsyncScheduleHandle, ScheduleDescription, ScheduleHandle
+from stepwell.runtime.search import RunSummary
 from stepwell.runtime.streams import AsyncStream, Stream
 from stepwell.values.custom import register_type
 
@@ -33,6 +36,7 @@ __all__ = [
     "Ask",
     "AsyncHandle",
     "AsyncReceiver",
+    "AsyncScheduleHandle",
     "AsyncStream",
     "Call",
     "ChildFailure",
@@ -50,6 +54,7 @@ __all__ = [
     "Handle",
     "HistoryEntry",
     "Item",
+    "Limit",
     "Map",
     "Question",
     "Receiver",
@@ -58,6 +63,9 @@ __all__ = [
     "Route",
     "RunCancelled",
     "RunFailed",
+    "RunSummary",
+    "ScheduleDescription",
+    "ScheduleHandle",
     "Signal",
     "Sleep",
     "StepwellError",

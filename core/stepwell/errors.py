@@ -167,6 +167,30 @@ class NothingToResolve(StepwellError):
     code = "nothing_to_resolve"
 
 
+class CannotRetry(StepwellError):
+    """The run has not failed, or cannot go on from where it did."""
+
+    code = "cannot_retry"
+
+
+class CannotFork(StepwellError):
+    """No run can start from that revision."""
+
+    code = "cannot_fork"
+
+
+class Compacted(StepwellError):
+    """That revision is part of a history that has been replaced by a baseline."""
+
+    code = "compacted"
+
+
+class ScheduleNotFound(StepwellError):
+    """The scope has no schedule of that name."""
+
+    code = "schedule_not_found"
+
+
 class ResultTimeout(StepwellError, TimeoutError):
     """The run did not end in the time given. It goes on."""
 
@@ -186,7 +210,7 @@ class StreamClosed(StepwellError):
 
 
 class OffsetExpired(StepwellError):
-    """The items that a reader needs next have been deleted."""
+    """What a reader needs next has been pruned."""
 
     code = "offset_expired"
 
@@ -211,7 +235,7 @@ class RunFailed(StepwellError):
 
 
 class RunCancelled(RunFailed):
-    """The run was cancelled or terminated."""
+    """The run was cancelled or terminated, or its deadline passed."""
 
     code = "run_cancelled"
 

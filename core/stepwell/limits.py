@@ -14,6 +14,12 @@ MAX_ID_BYTES = 800
 """Three ids must fit into one entry of a PostgreSQL index."""
 MAX_GENERATIONS = 100
 MAX_REASON_LENGTH = 4_000
+MAX_LABELS = 20
+MAX_PRIORITY = 1_000
+MAX_CAPACITY = 1_000_000_000
+MAX_PAGE = 10_000
+MAX_SCHEDULE_NAME = 200
+"""It leaves room for the tick in the ids of its runs."""
 MAX_UNREAD = 10_000
 MAX_STEPS = 10_000
 MAX_INT_BITS = 13_000

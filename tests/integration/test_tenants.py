@@ -19,8 +19,10 @@ ROWS = {
     "stream_items": "'t', 1, now(), 1, '1'",
     "stream_consumers": "'t', 'c', 1, 0",
     "evidence": "'r', 1, 1, now(), 'n', '{}'",
+    "labels": "'', now(), 'r'",
+    "schedules": "'s', 1, 'flow', null, false, null, '{}'",
 }
-TABLES = ["runs", "moments", "inbox", "receipts", "grants", *ROWS]
+TABLES = ["runs", "moments", "inbox", "receipts", "grants", "tickets", *ROWS]
 
 
 @pytest.fixture
@@ -30,6 +32,7 @@ def filled(secured, roles):
         secured.client(roles.app, scope=scope).start(FLOW, State(), id="r").signal("unread")
         for table, rest in ROWS.items():
             secured.sql(f"insert into {table} values ('{scope}', {rest})")
+        secured.sql(f"insert into tickets (scope, gate, flow) values ('{scope}', 'g', 'f')")
     return secured
 
 
@@ -60,10 +63,13 @@ def test_a_pinned_role_reads_only_its_scope_whatever_it_sets(filled, roles):
         "update moments set events = '[]'",
         "delete from moments",
         "truncate runs",
+        "select * from gates",
+        "update tickets set granted = true",
+        "select delete_runs('acme', '{r}')",
         "update grants set scope = null",
         "update flows set settings = '{}'",
         "update store set epoch = gen_random_uuid()",
-        "select grant_role('acme', null, true)",
+        "select grant_role('acme', null, true, true)",
         "select set_scope_disabled((select epoch from store), 'globex', true)",
         "alter table runs disable row level security",
         "create table mine ()",
@@ -141,6 +147,8 @@ MESSAGE = "insert into inbox (scope, run_id, at, woken, size, kind, content) val
         MESSAGE + "'infinity', false, 2, 'stop', '{}')",
         MESSAGE + """now(), false, 2, 'child', '{"visit": 1}')""",
         "update runs set wake_at = 'infinity'",
+        "update schedules set wake_at = now()",
+        "update tickets set due_at = '-infinity', since = now()",
         "update runs set wake_at = '-infinity', created_at = 'infinity'",
         "insert into moments values ('acme', 'r', 2, now(), 0, 1, '[]')",
         "insert into flows (fingerprint, name, document, settings) "

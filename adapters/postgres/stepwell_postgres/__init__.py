@@ -12,6 +12,7 @@ from stepwell_postgres.admin import Admin, LiveWorker, StoreStatus
 from stepwell_postgres.client import AsyncClient, Client
 from stepwell_postgres.identity import StoreOptions
 from stepwell_postgres.local import local_database
+from stepwell_postgres.retention import Pruned, Retention
 from stepwell_postgres.schema import migrate
 from stepwell_postgres.worker import Worker
 
@@ -20,6 +21,8 @@ __all__ = [
     "AsyncClient",
     "Client",
     "LiveWorker",
+    "Pruned",
+    "Retention",
     "StoreOptions",
     "StoreStatus",
     "Worker",

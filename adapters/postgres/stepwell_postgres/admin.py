@@ -1,6 +1,7 @@
 """`Admin`: the store's identity, its roles, and commands over many runs."""
 
 import uuid
+from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Literal, Self
 
@@ -16,8 +17,9 @@ from stepwell.times import Duration, seconds, to_datetime
 from stepwell_postgres import hints
 from stepwell_postgres.identity import Identity, StoreOptions, identify
 from stepwell_postgres.io.address import DEFAULT_SCHEMA, Address, check_identifier
-from stepwell_postgres.io.driver import Driver
-from stepwell_postgres.io.requests import MOST_ITEMS, Transaction, call
+from stepwell_postgres.io.driver import Driver, perform
+from stepwell_postgres.io.requests import MOST_ITEMS, Query, Transaction, call
+from stepwell_postgres.retention import Pruned, Pruning, Retention
 from stepwell_postgres.schema import migrations
 
 _BulkHold = Literal["epoch_rotated", "scope_disabled", "operator"]
@@ -47,7 +49,7 @@ class StoreStatus:
 
 
 class Admin:
-    """An operator's commands. All but `status` and `release` need the schema's owner."""
+    """An operator's commands. All but `status`, `release` and `prune` need the schema's owner."""
 
     def __init__(
         self,
@@ -87,7 +89,7 @@ class Admin:
         )
 
     def rotate_epoch(self, reason: str, *, actor: str | None = None) -> uuid.UUID:
-        """After a restore: shut out all open clients and workers, and hold every unfinished run.
+        """After a restore: shut out all open clients and workers, and hold all runs and schedules.
 
         It is one transaction, and the store is closed while it lasts. Returns the new epoch.
         """
@@ -120,7 +122,9 @@ class Admin:
         scope = None if scope is None else check_id("a scope", scope)
         event = Released((code,), check_reason(reason), check_actor(actor))
         count = self._driver.run(_append_to_all(self._identity, scope, code, event))
-        self._driver.run(hints.announce(self._identity.channel, [hints.ANY_DUE]))
+        if code == "epoch_rotated":
+            self._driver.reply_to(call("release_schedules", self._identity.epoch, scope))
+        self._driver.run(hints.announce(self._identity.channel, [hints.ANY_DUE, hints.SCHEDULE]))
         return count
 
     def disable_scope(self, scope: str, reason: str = "", *, actor: str | None = None) -> int:
@@ -142,20 +146,60 @@ class Admin:
         """Take the scope's commands again. Its runs stay suspended until they are released."""
         epoch = self._identity.epoch
         self._driver.reply_to(call("set_scope_disabled", epoch, check_id("a scope", scope), False))
+        self._driver.run(hints.announce(self._identity.channel, [hints.SCHEDULE]))
+
+    def prune(
+        self,
+        *,
+        runs: Duration | None = None,
+        items: Duration | None = None,
+        history: Duration | None = None,
+        scope: str | None = None,
+        dry_run: bool = False,
+        progress: Callable[[Pruned], object] | None = None,
+    ) -> Pruned:
+        """Delete what is older than these ages, in all scopes or one. See `Retention` for each.
+
+        It works in small batches beside live work, calls `progress` with the counts after each,
+        and may be interrupted. With `dry_run` it only counts.
+        """
+        retention = Retention(runs=runs, items=items, history=history)
+        if retention == Retention():
+            raise InvalidArgument(
+                "prune needs an age in at least one of runs=, items= and history="
+            )
+        scope = None if scope is None else check_id("a scope", scope)
+        pruning = Pruning(self._identity, scope, bool(dry_run))
+
+        def reply_to(query: Query) -> object:
+            if progress:
+                progress(attrs.evolve(pruning.pruned))
+            return self._driver.reply_to(query)
+
+        return perform(pruning.apply(retention), reply_to)
 
     def grant(
-        self, role: str, *, scope: str | None = None, all_scopes: bool = False, worker: bool = False
+        self,
+        role: str,
+        *,
+        scope: str | None = None,
+        all_scopes: bool = False,
+        worker: bool = False,
+        prune: bool = False,
     ) -> None:
         """Let an existing role be a client of one `scope` or of `all_scopes`, or be a `worker`.
 
-        A worker has all scopes. This replaces the role's earlier grant, and gives no DDL rights.
+        A worker has all scopes. With `prune`, the role may also delete runs and moments.
+        This replaces the role's earlier grant, and gives no DDL rights.
         """
         if (scope is not None) + bool(all_scopes) + bool(worker) != 1:
             raise InvalidArgument(
                 "grant takes exactly one of scope=, all_scopes=True and worker=True"
             )
         scope = None if scope is None else check_id("a scope", scope)
-        query = call("grant_role", check_identifier("the role", role), scope, bool(worker))
+        query = call(
+            "grant_role", check_identifier("the role", role), scope, bool(worker), bool(prune)
+        )
         [(obstacle,)] = self._driver.reply_to(query)
         if obstacle:
             raise InvalidArgument(f"role {role!r} cannot be granted anything: it {obstacle}")

@@ -56,6 +56,8 @@ def entry_of(graph: Graph, moment: Moment, token: int, release: bool, stops: int
         row |= {"release": True, "wake": run.wake_time()}
         if moment.disposition is not Disposition.CONTINUE:
             row["status"] = "waiting"
+        if run.queues_last:
+            row["queues_last"] = True
     if run.hindrances:
         row |= {"status": "suspended", "holds": [found.code for found in run.hindrances]}
     entry = Entry(row, dump_events(moment.events) if moment.events else "")
@@ -76,7 +78,12 @@ def _deliveries(moment: Moment) -> Iterator[tuple[dict[str, Any], str]]:
         assert parent
         row = {"scope": scope, "id": run.id, "flow": run.flow, "fingerprint": run.fingerprint}
         yield (
-            {**row, "ancestors": parent.ancestors, "birth": parent.birth},
+            {
+                **row,
+                "ancestors": parent.ancestors,
+                "birth": parent.birth,
+                "priority": run.terms.priority,
+            },
             dump_events(child.events),
         )
     for id, content in moment.messages:
@@ -94,14 +101,15 @@ def add_emitted(entry: Entry, after: int, texts: Sequence[str]) -> None:
     entry.row["emitted"] = after + len(texts)
 
 
-def _batch(entries: Sequence[Entry]) -> tuple[str, str]:
+def batch(entries: Sequence[Entry]) -> tuple[str, str]:
     return dumps([entry.row for entry in entries]), "\n".join([entry.events for entry in entries])
 
 
 def first_entry_of(graph: Graph, moment: Moment, token: int) -> Entry:
-    entry = entry_of(graph, moment, token, release=False)
-    entry.row.setdefault("status", "ready")
+    entry, terms = entry_of(graph, moment, token, release=True), moment.run.terms
     entry.row.update(flow=graph.name, fingerprint=graph.fingerprint)
+    if terms.priority or terms.labels:
+        entry.row.update(priority=terms.priority, labels=terms.labels or None)
     return entry
 
 
@@ -109,7 +117,7 @@ def start(identity: Identity, entries: list[Entry]) -> Op[list[StoredMoment | No
     """The entries are of one scope. For each whose id is taken, the first moment of its run."""
     earlier: list[StoredMoment | None] = [None] * len(entries)
     scope = entries[0].row["scope"]
-    query = call("start_runs", identity.epoch, scope, EVENT_FORMAT, *_batch(entries))
+    query = call("start_runs", identity.epoch, scope, EVENT_FORMAT, *batch(entries))
     for number, *moment in (yield query):
         earlier[number - 1] = StoredMoment(1, *moment)
     made = [entry for entry, old in zip(entries, earlier, strict=True) if old is None]
@@ -127,10 +135,8 @@ def commit(identity: Identity, lease: int | None, entries: Sequence[Entry]) -> O
         for number, entry in enumerate(entries, start=1)
         for row, text in entry.deliveries
     ]
-    delivered = _batch(deliveries) if deliveries else (None, None)
-    query = call(
-        "commit_moments", identity.epoch, EVENT_FORMAT, lease, *_batch(entries), *delivered
-    )
+    delivered = batch(deliveries) if deliveries else (None, None)
+    query = call("commit_moments", identity.epoch, EVENT_FORMAT, lease, *batch(entries), *delivered)
     for number, verdict in (yield query):
         verdicts[number - 1] = verdict
     return verdicts

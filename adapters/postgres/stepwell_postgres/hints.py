@@ -23,7 +23,7 @@ from stepwell_postgres.io.requests import Query
 log = logging.getLogger("stepwell")
 
 DUE, MAIL, ENDED, CHANGED, FROM = "d", "m", "e", "c", "f"
-ANY_DUE = DUE
+ANY_DUE, SCHEDULE = DUE, "s"
 _PER_NOTIFICATION = 500
 """A payload holds 8,000 bytes."""
 

@@ -64,7 +64,7 @@ def _reading(run: Run, cost: LoadCost, rows: Rows) -> Reading | None:
             moments.append((int(head), body))
             cost.add(body)
         elif part == "run":
-            header = number, at, head is not None
+            header = number, at, head
         elif part == "snapshot":
             run, cost = load_snapshot(body), LoadCost.of_snapshot(body)
         elif part == "evidence":
@@ -75,6 +75,13 @@ def _reading(run: Run, cost: LoadCost, rows: Rows) -> Reading | None:
             pending.append(Pending(at, head.partition("\n")[2] or None))
     if header is None:
         return None
-    revision, now, claimed = header
-    loaded = Loaded(load_run(run, moments, revision), now, claimed, pending, evidence)
+    revision, now, held = header
+    loaded = Loaded(
+        load_run(run, moments, revision),
+        now,
+        held == "claimed",
+        pending,
+        evidence,
+        held == "limited",
+    )
     return Reading(loaded, cost, messages)

@@ -13,8 +13,10 @@ from stepwell.graph.graph import DOCUMENT_FORMAT, Graph
 from stepwell.machine import Moment, Run
 from stepwell.machine.messages import Outcome, Signalled
 from stepwell.machine.stored import LoadCost, dump_content, load_outcome
-from stepwell.runtime.store import Header, Loaded, Op, Outgoing, Receipt, StoredMoment
+from stepwell.runtime.search import RunSummary, Search
+from stepwell.runtime.store import CANCEL_ID, Header, Loaded, Op, Outgoing, Receipt, StoredMoment
 from stepwell.runtime.telemetry import Telemetry
+from stepwell.times import to_datetime
 from stepwell.values.text import canonical, dumps
 from stepwell_postgres import commits, hints
 from stepwell_postgres.identity import new_token
@@ -29,10 +31,15 @@ from stepwell_postgres.io.requests import (
     call,
 )
 from stepwell_postgres.loading import read_runs
+from stepwell_postgres.schedules import PostgresSchedules
 from stepwell_postgres.streams import PostgresStreams
 
 T = TypeVar("T")
 _LARGEST_BIGINT = 2**63 - 1
+
+
+class _MovedOn(Exception):
+    """Rolls back a transaction of which one moment was refused."""
 
 
 @attrs.frozen
@@ -46,7 +53,7 @@ def register(graph: Graph, *, serving: bool) -> Query:
     return call("register_flow", graph.fingerprint, graph.name, *texts, serving)
 
 
-class PostgresStore(PostgresStreams):
+class PostgresStore(PostgresStreams, PostgresSchedules):
     def __init__(self, telemetry: Telemetry | None = None) -> None:
         self.telemetry = telemetry
         self._graphs: dict[str, Graph] = {}
@@ -170,7 +177,7 @@ class PostgresStore(PostgresStreams):
         [(receipt, woken)] = yield call(
             "send_message",
             *(self.identity.epoch, scope, id, graph.fingerprint, graph.max_unread),
-            *(message.id, new_token(), message.digest, kind, name, text),
+            *(message.id, message.named, new_token(), message.digest, kind, name, text),
         )
         if receipt == "accepted":
             hint = hints.due(graph.fingerprint) if woken else hints.MAIL + hints.run_key(scope, id)
@@ -209,6 +216,39 @@ class PostgresStore(PostgresStreams):
         if changed:
             yield from hints.announce(identity.channel, heard)
         return changed
+
+    def revive(self, moments: Sequence[tuple[Graph, Moment]]) -> Op[bool]:
+        identity, token, first = self.identity, new_token(), moments[0][1]
+        entries = [commits.entry_of(graph, m, token, release=True) for graph, m in moments]
+        scope, ids = first.run.scope, [moment.run.id for _, moment in moments]
+
+        def together() -> Op[None]:
+            arguments = scope, dumps(ids), first.expected_revision, token, CANCEL_ID
+            [(done,)] = yield call("forget_stops", identity.epoch, *arguments)
+            if not done and {*(yield from commits.commit(identity, None, entries))} - {
+                "ok",
+                "mail",
+            }:
+                raise _MovedOn
+
+        try:
+            yield Transaction(together)
+        except _MovedOn:
+            return False
+        due = {hints.due(graph.fingerprint) for graph, _ in moments}
+        yield from hints.announce(identity.channel, [*due, hints.feed(scope)])
+        return True
+
+    def find(self, scope: str, search: Search) -> Op[list[RunSummary]]:
+        rows = yield call(
+            "find_runs",
+            *(self.identity.epoch, scope, search.flow, dumps(search.statuses), search.since),
+            *(*search.before, search.parent, search.top_level, dumps(search.labels), search.limit),
+        )
+        return [
+            RunSummary(*head, labels or {}, to_datetime(started), ended and to_datetime(ended))  # type: ignore[call-arg]
+            for *head, labels, started, ended in rows
+        ]
 
     def wait(
         self, scope: str, id: str, timeout: float | None

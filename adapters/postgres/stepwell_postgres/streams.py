@@ -2,7 +2,15 @@
 
 import attrs
 
-from stepwell.runtime.store import Mark, Op, Receipt, StoredItem, StoredItems, StoredMoment
+from stepwell.runtime.store import (
+    FeedPage,
+    Mark,
+    Op,
+    Receipt,
+    StoredItem,
+    StoredItems,
+    StoredMoment,
+)
 from stepwell.values.text import dumps
 from stepwell_postgres import hints
 from stepwell_postgres.identity import Identity, new_token
@@ -50,6 +58,9 @@ class PostgresStreams:
         [(offset,)] = yield call("read_position", self.identity.epoch, scope, stream, consumer)
         return offset  # type: ignore[no-any-return]
 
+    def forget_consumer(self, scope: str, stream: str, consumer: str) -> Op[None]:
+        yield call("forget_consumer", self.identity.epoch, scope, stream, consumer)
+
     def ack(
         self, scope: str, stream: str, consumer: str, offset: int, base: int
     ) -> Op[bool | None]:
@@ -57,15 +68,15 @@ class PostgresStreams:
         [(moved,)] = yield call("ack_item", self.identity.epoch, *arguments)
         return moved  # type: ignore[no-any-return]
 
-    def feed(self, mark: Mark, limit: int) -> Op[tuple[list[tuple[Mark, str, StoredMoment]], bool]]:
+    def feed(self, mark: Mark, limit: int) -> Op[FeedPage]:
         place = mark.scope, mark.position, mark.name, mark.after
-        rows = yield call("read_feed", self.identity.epoch, *place, limit)
+        *rows, (pruned, *_) = yield call("read_feed", self.identity.epoch, *place, limit)
         found = [
             (Mark("feed", mark.scope, run, revision, position), flow, StoredMoment(revision, *rest))
             for position, run, flow, revision, *rest in rows
             if rest[-1] is not None
         ]
-        return found, len(found) < len(rows)
+        return FeedPage(found, len(found) < len(rows), pruned)
 
     def park(self, mark: Mark, timeout: float | None) -> Op[bool]:
         label = f"{mark.kind} of {mark.scope if mark.kind == 'feed' else mark.name!r}"

@@ -20,6 +20,7 @@ import attrs
 from stepwell.errors import InvalidArgument, InvalidFlow
 from stepwell.graph.compiler import Program
 from stepwell.graph.flow import Definition, Flow, caller_names
+from stepwell.graph.limit import Limit
 from stepwell.graph.parts import START, Body, asks_for_context
 from stepwell.graph.retry import Retry
 from stepwell.times import Duration
@@ -29,6 +30,7 @@ from stepwell.values.shape import Unstorable
 I = TypeVar("I")  # noqa: E741
 O = TypeVar("O")  # noqa: E741
 INPUT, OUTPUT = "input", "output"
+_OPTIONS = {"version", "limits", "retry", "timeout", "effect", "safe_errors"}
 
 
 class Activity(Definition[I, O]):
@@ -44,7 +46,8 @@ class Activity(Definition[I, O]):
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         # The state is made when it compiles: annotations may name classes that come later.
-        flow = Flow(name, object, output=OUTPUT, version=options.pop("version", None))
+        own = {key: options.pop(key) for key in ("version", "limits") if key in options}
+        flow = Flow(name, object, output=OUTPUT, **own)
         flow.edge(START, flow.node(name=name, **options)(function))
         super().__init__(attrs.evolve(flow._parts, input=INPUT, namespace=namespace))
         self.function, self._types = function, dict(types)
@@ -97,6 +100,7 @@ def activity(
     *,
     name: str | None = ...,
     version: str | None = ...,
+    limits: Limit | Sequence[Limit] = ...,
     retry: Retry | None = ...,
     timeout: Duration | None = ...,
     effect: Literal["once"] | None = ...,
@@ -105,10 +109,11 @@ def activity(
 def activity(function: Any = None, /, *, name: str | None = None, **options: Any) -> Any:
     """Make a function of `(input)` or `(input, ctx)` a flow of one node, for `Call` and `Map`.
 
-    Its annotations are the types of its input and its result. The options are a node's.
+    Its annotations are the types of its input and its result. `version` and `limits` are a flow's
+    options, and the others a node's.
     """
     namespace = caller_names()
-    if unknown := options.keys() - {"version", "retry", "timeout", "effect", "safe_errors"}:
+    if unknown := options.keys() - _OPTIONS:
         raise InvalidArgument(f"an activity has no option {min(unknown)!r}")
 
     def make(function: Callable[..., Any]) -> Activity[Any, Any]:

@@ -11,6 +11,7 @@ from stepwell.errors import InvalidArgument, InvalidFlow, StepwellError
 from stepwell.graph.fields import Field, find_reducer
 from stepwell.graph.graph import DOCUMENT_FORMAT, ERROR, OK, TIMEOUT, Graph
 from stepwell.graph.guards import describe_guard
+from stepwell.graph.limit import describe_limits
 from stepwell.graph.parts import END, START, Body, Edge, Node, Parts, Signal, Terminal, identity
 from stepwell.graph.refs import Ref, field_name, target
 from stepwell.limits import check_id
@@ -67,7 +68,7 @@ class _Compiler:
             self.faults.append(f"{place}: {error}")
 
     def compile(self) -> Program:
-        parts, output = self.parts, None
+        parts, output, limits = self.parts, None, []
         self.add_fields()
         for node in parts.nodes:
             with self.checking(f"node {node.name!r}"):
@@ -81,6 +82,8 @@ class _Compiler:
         self.check_reach()
         with self.checking("output"):
             output = self.field(parts.output)
+        with self.checking("the key of a limit"):
+            limits = describe_limits(parts.limits, self.state, parts.input)
         if self.faults:
             raise InvalidFlow(parts.name, list(dict.fromkeys(self.faults)))
 
@@ -111,6 +114,7 @@ class _Compiler:
             },
             "once": sorted(name for name, node in self.nodes.items() if node.once),
             "has_upgrade": parts.upgrade is not None,
+            "limits": limits,
             "max_steps": parts.max_steps,
             "max_bytes": parts.max_bytes,
             "max_unread": parts.max_unread,

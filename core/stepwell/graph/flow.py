@@ -6,13 +6,20 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Literal, TypeVar, overload
 
-from stepwell import limits
 from stepwell.errors import InvalidArgument, TooLarge
 from stepwell.graph.compiler import Program, compile_parts
+from stepwell.graph.limit import Limit, check_limits
 from stepwell.graph.mermaid import draw
 from stepwell.graph.parts import Edge, Endpoint, Node, Parts, Signal
 from stepwell.graph.retry import Retry
-from stepwell.limits import check_count, check_id
+from stepwell.limits import (
+    MAX_BYTES,
+    MAX_BYTES_CEILING,
+    MAX_STEPS,
+    MAX_UNREAD,
+    check_count,
+    check_id,
+)
 from stepwell.times import Duration, seconds
 from stepwell.values.containers import ANY
 
@@ -62,7 +69,8 @@ class Flow(Definition[S, O]):
     A run's result is its last state, or the one field that `output` names. `version` is part of
     the fingerprint. A run fails after `max_steps` supersteps without a real wait. `max_bytes`
     bounds one value and the writes of one superstep; `max_unread` bounds a run's unread signals.
-    `upgrade` turns the state of a run of an older version, as JSON, into this version's.
+    `upgrade` turns the state of a run of an older version, as JSON, into this version's. `limits`
+    hold its runs back, across all workers.
     """
 
     @overload
@@ -76,6 +84,7 @@ class Flow(Definition[S, O]):
         max_bytes: int = ...,
         max_unread: int = ...,
         upgrade: Callable[[Any], Any] | None = ...,
+        limits: Limit | Sequence[Limit] = ...,
     ) -> None: ...
     @overload
     def __init__(
@@ -89,6 +98,7 @@ class Flow(Definition[S, O]):
         max_bytes: int = ...,
         max_unread: int = ...,
         upgrade: Callable[[Any], Any] | None = ...,
+        limits: Limit | Sequence[Limit] = ...,
     ) -> None: ...
     def __init__(
         self,
@@ -97,13 +107,14 @@ class Flow(Definition[S, O]):
         *,
         output: object = None,
         version: str | None = None,
-        max_steps: int = limits.MAX_STEPS,
-        max_bytes: int = limits.MAX_BYTES,
-        max_unread: int = limits.MAX_UNREAD,
+        max_steps: int = MAX_STEPS,
+        max_bytes: int = MAX_BYTES,
+        max_unread: int = MAX_UNREAD,
         upgrade: Callable[[Any], Any] | None = None,
+        limits: Limit | Sequence[Limit] = (),
     ) -> None:
-        if check_count("max_bytes", max_bytes) > limits.MAX_BYTES_CEILING:
-            raise TooLarge(f"max_bytes may be at most {limits.MAX_BYTES_CEILING:,}")
+        if check_count("max_bytes", max_bytes) > MAX_BYTES_CEILING:
+            raise TooLarge(f"max_bytes may be at most {MAX_BYTES_CEILING:,}")
         if upgrade is not None and not callable(upgrade):
             raise InvalidArgument(f"upgrade= takes a function of the old state, not {upgrade!r}")
         parts = Parts(
@@ -116,6 +127,7 @@ class Flow(Definition[S, O]):
             max_bytes=max_bytes,
             max_unread=check_count("max_unread", max_unread),
             upgrade=upgrade,
+            limits=check_limits(limits),
         )
         super().__init__(parts)
 
@@ -254,6 +266,11 @@ def _several(given: Endpoint | Sequence[Endpoint]) -> tuple[Any, ...]:
     if not given:
         raise InvalidArgument("an edge needs at least one source and one target")
     return tuple(given)
+
+
+def name_of(flow: object) -> str:
+    """The name of a flow that is given as itself or by its name."""
+    return flow.name if isinstance(flow, Definition) else check_id("a flow's name", flow)
 
 
 def programs(flows: Sequence[Definition[Any, Any]]) -> dict[str, Program]:

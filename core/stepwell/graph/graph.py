@@ -10,6 +10,7 @@ import attrs
 from stepwell.errors import InvalidValue
 from stepwell.graph.fields import Field
 from stepwell.graph.guards import Predicate, read_guard
+from stepwell.graph.limit import Rule
 from stepwell.graph.refs import field_name
 from stepwell.graph.retry import Retry
 from stepwell.reducers import Reducer
@@ -80,6 +81,7 @@ class Graph:
         """The nodes that have an undo function, and its retries."""
         self.once: frozenset[str] = frozenset(settings["once"])
         self.has_upgrade: bool = settings["has_upgrade"]
+        self.limits = [Rule.read(stored, self.state) for stored in settings["limits"]]
         self.max_steps: int = settings["max_steps"]
         self.max_bytes: int = settings["max_bytes"]
         self.max_unread: int = settings["max_unread"]

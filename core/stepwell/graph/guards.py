@@ -33,7 +33,7 @@ _JSON_SCALARS = (BOOL, INT, FLOAT, STR)
 def describe_guard(guard: object, state: Instance) -> Json:
     """Check `guard` and give its stored form. Raises a `StepwellError` that names the fault."""
     if isinstance(guard, str | Ref):
-        operand, shape = _field(guard, state)
+        operand, shape = describe_field(guard, state)
         if isinstance(without_none(shape), Choice | Opaque | OneOf):
             raise InvalidArgument(f"{guard!r} is a {shape.name}: compare it with a value")
         return ["true", operand]
@@ -45,12 +45,12 @@ def describe_guard(guard: object, state: Instance) -> Json:
     if guard.operator in ("and", "or", "not"):
         parts = [describe_guard(part, state) for part in guard.operands]
         return [guard.operator, *sorted(parts, key=canonical)]
-    left, shape = _field(guard.operands[0], state)
+    left, shape = describe_field(guard.operands[0], state)
     if guard.operator in ("exists", "changed"):
         return [guard.operator, left]
     other = guard.operands[1]
     if isinstance(other, Ref):
-        right, other_shape = _field(other, state)
+        right, other_shape = describe_field(other, state)
     else:
         right, other_shape = _constant(other, shape, f"the value compared with {guard.operands[0]}")
     one, two = without_none(shape), without_none(other_shape)
@@ -72,7 +72,8 @@ def _is_ranked(shape: Shape) -> bool:
     return isinstance(shape, Choice) and all(isinstance(v, int | float) for v in shape.values)
 
 
-def _field(field: object, state: Instance) -> tuple[Json, Shape]:
+def describe_field(field: object, state: Instance) -> tuple[Json, Shape]:
+    """The stored form of a path into the state, and the shape at its end."""
     if not isinstance(field, str | Ref):
         raise InvalidArgument(f"expected a field, as F.name or 'name', not {field!r}")
     root, steps = target(field) if isinstance(field, Ref) else (state.cls, field.split("."))
@@ -127,7 +128,7 @@ def _read(stored: Json, state: Record) -> Predicate:
         parts = [_read(part, state) for part in operands]
         combine = all if name == "and" else any
         return lambda new, old: combine(part(new, old) for part in parts) != (name == "not")
-    look_up, shape = _follow(state, operands[0]["field"])
+    look_up, shape = follow(state, operands[0]["field"])
     if name == "exists":
         return lambda new, old: look_up(new) is not None
     if name == "true" and isinstance(shape, Items | Entries):
@@ -160,7 +161,7 @@ def _absolute(value: Any) -> Any:
     return value
 
 
-def _follow(shape: Shape, path: list[Step]) -> tuple[Callable[[Json], Json], Shape]:
+def follow(shape: Shape, path: list[Step]) -> tuple[Callable[[Json], Json], Shape]:
     """A function that finds what `path` leads to in a stored state, and its shape."""
     steps = []
     for step in path:
@@ -180,7 +181,7 @@ def _reader(operand: Json, state: Record, beside: Shape) -> Callable[[Json], Any
         return None if stored is None else shape.comparable(stored)
 
     if "field" in operand:
-        look_up, shape = _follow(state, operand["field"])
+        look_up, shape = follow(state, operand["field"])
         return lambda new: comparable(shape, look_up(new))
     constant = comparable(NAMED.get(operand.get("type"), beside), operand["value"])
     return lambda new: constant

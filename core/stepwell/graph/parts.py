@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import attrs
 
 from stepwell.errors import InvalidArgument
+from stepwell.graph.limit import Limit
 from stepwell.graph.retry import Retry
 
 
@@ -110,6 +111,7 @@ class Parts:
     max_bytes: int
     max_unread: int
     upgrade: Callable[[Any], Any] | None
+    limits: tuple[Limit, ...]
     input: str | None = None
     """For an activity: the field that is its function's argument."""
     nodes: list[Node] = attrs.Factory(list)

@@ -5,13 +5,14 @@ from typing import Any
 import attrs
 
 from stepwell.errors import ChildFailure, Failure, InvalidValue, TooLarge
+from stepwell.graph.graph import Graph
 from stepwell.machine import events as e
 from stepwell.machine.evolve import fold
 from stepwell.machine.messages import ChildOutcome, Outcome, Stop
 from stepwell.machine.moment import Draft, Moment
 from stepwell.machine.reduce import preview
 from stepwell.machine.results import Calls, Result
-from stepwell.machine.run import CHILD_MARK, OpenWait, Parent, Run
+from stepwell.machine.run import CHILD_MARK, NO_TERMS, OpenWait, Parent, Run, Terms
 from stepwell.values.containers import Items
 from stepwell.values.shape import Json, Misfit, Shape
 from stepwell.values.text import dumps
@@ -33,24 +34,26 @@ def start_children(draft: Draft) -> None:
         if count <= 0 or wait.calls is None:
             continue
         ancestors = (*(run.parent.ancestors if run.parent else ()), run.id)
+        terms = Terms(priority=run.terms.priority) if run.terms.priority else NO_TERMS
         prefix, has_undo = child_prefix(run, wait.visit), wait.node in draft.graph.undos
-        for index in range(wait.progress.started, wait.progress.started + count):
+        for index in wait.progress.upcoming(count):
             position, state = wait.calls.inputs[index]
             callee, parent = (
                 wait.calls.callees[position],
                 Parent(ancestors, wait.visit, index, has_undo),
             )
             trace = wait.calls.trace or run.trace
-            events = [e.Started(callee.flow, callee.fingerprint, draft.now, state, parent, trace)]
+            events = [
+                e.Started(callee.flow, callee.fingerprint, draft.now, state, parent, trace, terms)
+            ]
             child = fold(Run(run.scope, f"{prefix}{index}"), [events])
             draft.children.append(Moment(0, events, child, draft.now))
         draft.emit(e.ChildrenStarted(wait.visit, count))
 
 
-def report_to_parent(draft: Draft) -> None:
-    run, limit = draft.run, draft.graph.max_bytes
+def report_to_parent(graph: Graph, run: Run) -> tuple[str, ChildOutcome]:
     assert run.parent
-    outcome = run.outcome(draft.graph.output)
+    outcome, limit = run.outcome(graph.output), graph.max_bytes
     if (size := len(dumps(outcome.output))) > limit:
         message = f"its result takes {size:,} bytes; the limit is {limit:,}"
         outcome, size = Outcome(failure=Failure(TooLarge.code, message)), 0
@@ -59,7 +62,7 @@ def report_to_parent(draft: Draft) -> None:
     content = ChildOutcome(
         run.parent.visit, run.parent.index, outcome, size, run.ending == "completed"
     )
-    draft.messages.append((run.parent.ancestors[-1], content))
+    return run.parent.ancestors[-1], content
 
 
 def collect(draft: Draft, child: ChildOutcome, at: int) -> None:
@@ -133,10 +136,8 @@ def owe_results(draft: Draft, wait: OpenWait) -> None:
 
 
 def stop_children(draft: Draft, wait: OpenWait, stop: Stop) -> None:
-    ended = {index for index, _ in wait.progress.outcomes()}
     prefix = child_prefix(draft.run, wait.visit)
-    running = (index for index in range(wait.progress.started) if index not in ended)
-    draft.messages += [(f"{prefix}{index}", stop) for index in running]
+    draft.messages += [(f"{prefix}{index}", stop) for index in wait.progress.running()]
 
 
 def detach(draft: Draft, wait: OpenWait, reason: str) -> None:

@@ -7,13 +7,18 @@ from stepwell.machine import events as e
 from stepwell.machine.barrier import cross
 from stepwell.machine.children import detach, settle_detached, stop_children
 from stepwell.machine.messages import Stop
-from stepwell.machine.moment import Draft
+from stepwell.machine.moment import Draft, Halt
 from stepwell.machine.reduce import preview
 
 
-def fail(draft: Draft, failure: Failure) -> None:
+def fail(draft: Draft, halt: Halt) -> None:
     _leave_children(draft, "its parent failed")
-    draft.emit(e.Failed(failure))
+    draft.emit(e.Failed(halt.failure, halt.wait))
+
+
+def expire(draft: Draft) -> None:
+    _leave_children(draft, "the deadline of its parent passed")
+    draft.emit(e.Cancelled(Failure("deadline_passed", "its deadline passed")))
 
 
 def stop(draft: Draft, order: Stop) -> None:

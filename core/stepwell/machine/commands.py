@@ -8,7 +8,7 @@ import attrs
 from stepwell.graph.graph import Graph
 from stepwell.machine.messages import Message, Pending
 from stepwell.machine.results import Result
-from stepwell.machine.run import Visit
+from stepwell.machine.run import NO_TERMS, Run, Terms, Visit
 from stepwell.values.shape import Json
 
 
@@ -36,6 +36,27 @@ class Objections:
 class Start:
     state: Json
     trace: str | None = None
+    terms: Terms = NO_TERMS
+
+
+@attrs.define
+class Fork:
+    """Start as `source` stood at the time `at`, with `writes` made."""
+
+    source: Run
+    at: int
+    writes: Result
+    terms: Terms
+
+
+@attrs.define
+class Revive:
+    """Go on from `before`, and wait again for the `children`, each a visit and an index."""
+
+    before: Run
+    children: Collection[tuple[int, int]]
+    reason: str | None = None
+    actor: str | None = None
 
 
 @attrs.define
@@ -118,4 +139,6 @@ class Terminate(Intervention):
     pass
 
 
-Command: TypeAlias = Start | Advance | Adopt | Answer | Suspend | Release | Resolve | Terminate
+Command: TypeAlias = (
+    Start | Fork | Revive | Advance | Adopt | Answer | Suspend | Release | Resolve | Terminate
+)

@@ -8,23 +8,25 @@ from stepwell.machine import commands as c
 from stepwell.machine import events as e
 from stepwell.machine.barrier import commit_superstep, store, take_reports
 from stepwell.machine.children import collect, report_to_parent, settle_detached, start_children
-from stepwell.machine.closing import fail, stop, wind_down
+from stepwell.machine.closing import expire, fail, stop, wind_down
+from stepwell.machine.forking import fork
 from stepwell.machine.holding import admit, take_over
 from stepwell.machine.messages import ChildOutcome, Message, Signalled, Stop
 from stepwell.machine.moment import Draft, Halt, Moment
 from stepwell.machine.patches import difference
 from stepwell.machine.results import Result
+from stepwell.machine.retrying import revive
 from stepwell.machine.routing import begin, conclude
 from stepwell.machine.run import Run, Sent
 from stepwell.machine.suspension import note_fit, release, resolve, suspend
 from stepwell.machine.waits import drop_unkept, end_waits, take_answer
-from stepwell.values.shape import Json, Misfit
+from stepwell.values.shape import Misfit
 from stepwell.values.text import same
 
 
 def decide(graph: Graph, run: Run, command: c.Command, now: int) -> Moment:
     """The moment that `command` makes of `run`. Raises a `StepwellError` to refuse it."""
-    if run.ending:
+    if run.ending and not isinstance(command, c.Revive):
         raise AlreadyTerminal(f"run {run.id!r} has ended: it is {run.ending}")
     draft = Draft(graph, run, now)
     match command:
@@ -32,6 +34,10 @@ def decide(graph: Graph, run: Run, command: c.Command, now: int) -> Moment:
             _advance(draft, command)
         case c.Start():
             _start(draft, command)
+        case c.Fork():
+            fork(draft, command)
+        case c.Revive():
+            revive(draft, command)
         case c.Answer():
             take_answer(draft, command)
         case c.Adopt():
@@ -41,7 +47,7 @@ def decide(graph: Graph, run: Run, command: c.Command, now: int) -> Moment:
         case _:
             _intervene(draft, command)
     if run.parent and draft.run.ending:
-        report_to_parent(draft)
+        draft.messages.append(report_to_parent(graph, draft.run))
     return draft.moment()
 
 
@@ -49,7 +55,8 @@ def _start(draft: Draft, start: c.Start) -> None:
     if draft.run.revision:
         raise StartConflict(f"run {draft.run.id!r} has started already")
     graph = draft.graph
-    draft.emit(e.Started(graph.name, graph.fingerprint, draft.now, start.state, None, start.trace))
+    origin = graph.name, graph.fingerprint, draft.now
+    draft.emit(e.Started(*origin, start.state, None, start.trace, start.terms))
     _go_on(draft, {}, draft.now)
     if draft.run.closing:
         wind_down(draft, ())
@@ -68,6 +75,8 @@ def _advance(draft: Draft, advance: c.Advance) -> None:
             return
     if advance.mismatch or draft.run.hindrances:
         note_fit(draft, advance.mismatch)
+    if draft.run.is_overdue(draft.now):
+        expire(draft)
     if graph.unkept:
         drop_unkept(draft)  # Before this moment opens waits that they came too early for.
     results = take_reports(draft, advance.reports)
@@ -104,6 +113,8 @@ def _go_on(draft: Draft, results: dict[str, Result], until: int) -> None:
     """Cross the barrier if all results are in, and then end what waits can end by `until`."""
     try:
         if not draft.run.last_visit:
+            if (draft.run.terms.at or 0) > draft.now:
+                return
             begin(draft)
         elif draft.run.visits and not commit_superstep(draft, results):
             return
@@ -113,7 +124,7 @@ def _go_on(draft: Draft, results: dict[str, Result], until: int) -> None:
             drop_unkept(draft)
         conclude(draft)
     except Halt as halt:
-        fail(draft, halt.failure)
+        fail(draft, halt)
 
 
 def _intervene(draft: Draft, command: c.Suspend | c.Release | c.Resolve | c.Terminate) -> None:
@@ -136,12 +147,13 @@ def _intervene(draft: Draft, command: c.Suspend | c.Release | c.Resolve | c.Term
             assert_never(command)
 
 
-def repeats_start(graph: Graph, first: e.Started, state: Json) -> bool:
-    """Whether a start with `state` repeats `first`, which an older `graph` may have made.
+def repeats_start(graph: Graph, first: e.Started, again: e.Started) -> bool:
+    """Whether the start `again` repeats `first`, which an older `graph` may have made.
 
     Fields that have been added since count with their defaults, and removed ones do not count.
     """
-    if first.flow != graph.name:
+    state = again.state
+    if first.flow != graph.name or first.terms.origin != again.terms.origin:
         return False
     if same(first.state, state):
         return True

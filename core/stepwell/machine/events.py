@@ -9,7 +9,17 @@ from stepwell.graph.graph import OK
 from stepwell.machine.messages import Outcome
 from stepwell.machine.patches import Change
 from stepwell.machine.results import Result
-from stepwell.machine.run import Hindrance, Hold, OpenWait, Parent, Reply, Sent
+from stepwell.machine.run import (
+    NO_TERMS,
+    Hindrance,
+    Hold,
+    OpenWait,
+    Parent,
+    Reply,
+    Run,
+    Sent,
+    Terms,
+)
 from stepwell.values.shape import Json
 
 
@@ -23,6 +33,7 @@ class Started:
     state: Json
     parent: Parent | None = None
     trace: str | None = None
+    terms: Terms = NO_TERMS
 
 
 @attrs.frozen
@@ -155,9 +166,10 @@ class Completed:
 
 @attrs.frozen
 class Failed:
-    """The run's waits closed, and it will end as failed."""
+    """The run's waits closed, and it will end as failed. The end of a `wait` may be the cause."""
 
     failure: Failure
+    wait: int | None = None
 
 
 @attrs.frozen
@@ -328,6 +340,30 @@ class Adopted:
     upgraded: bool = False
 
 
+@attrs.frozen
+class Forked:
+    """The run stands where another once did: it is `run`, with the state that it started with."""
+
+    run: Run
+
+
+@attrs.frozen
+class Retried:
+    """The run goes on from before its failure: it is `run`, on its last state with `changes`."""
+
+    run: Run
+    changes: tuple[Change, ...] = ()
+    reason: str | None = None
+    actor: str | None = None
+
+
+@attrs.frozen
+class Baseline:
+    """The run after this moment, in place of this moment's events and of all since the first."""
+
+    run: Run
+
+
 Event: TypeAlias = (
     Started
     | Scheduled
@@ -368,4 +404,7 @@ Event: TypeAlias = (
     | Abandoned
     | Isolated
     | Adopted
+    | Forked
+    | Retried
+    | Baseline
 )

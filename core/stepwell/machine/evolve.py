@@ -52,13 +52,14 @@ def apply(run: Run, event: e.Event) -> None:
         case e.Started():
             run.flow, run.fingerprint, run.trace = event.flow, event.fingerprint, event.trace
             run.started_at, run.state, run.parent = event.at, event.state, event.parent
+            run.terms = event.terms
         case e.Completed():
             run.failure = None
             _end(run, "completed")
         case e.ChildEnded():
             waits = run.waits if event.visit in run.waits else run.detached
             wait = waits[event.visit]
-            waits[event.visit] = attrs.evolve(wait, progress=_with_outcome(wait.progress, event))
+            waits[event.visit] = attrs.evolve(wait, progress=with_outcome(wait.progress, event))
         case e.Returned():
             _update(run, event.node, result=event.result)
         case e.Joined():
@@ -96,7 +97,8 @@ def apply(run: Run, event: e.Event) -> None:
             run.dead_end = event.node
         case e.ChildrenStarted():
             wait = run.waits[event.visit]
-            progress = attrs.evolve(wait.progress, started=wait.progress.started + event.count)
+            started, missing = wait.progress.started, wait.progress.missing[event.count :]
+            progress = attrs.evolve(wait.progress, started=started + event.count, missing=missing)
             run.waits[event.visit] = attrs.evolve(wait, progress=progress)
         case e.Detached():
             run.detached[event.visit] = run.waits[event.visit]
@@ -158,6 +160,12 @@ def apply(run: Run, event: e.Event) -> None:
             run.state = patched(run.state, event.changes)
             if event.upgraded:
                 run.outdated_debts = len(run.debts)
+        case e.Forked() | e.Retried():
+            state = patched(run.state, event.changes) if isinstance(event, e.Retried) else run.state
+            run.__dict__ = copy(event.run).__dict__ | {"state": state, "revision": run.revision}
+        case e.Baseline():
+            # The moment that it is part of adds one.
+            run.__dict__ = copy(event.run).__dict__ | {"revision": event.run.revision - 1}
         case _:
             assert_never(event)
 
@@ -184,7 +192,7 @@ def _end(run: Run, ending: Ending) -> None:
     run.visits, run.waits, run.detached = {}, {}, {}
 
 
-def _with_outcome(progress: Progress, event: e.ChildEnded) -> Progress:
+def with_outcome(progress: Progress, event: e.ChildEnded) -> Progress:
     full, last = progress.blocks[:-1], progress.blocks[-1] if progress.blocks else ()
     if len(last) == _BLOCK:
         full, last = progress.blocks, ()
@@ -196,4 +204,5 @@ def _with_outcome(progress: Progress, event: e.ChildEnded) -> Progress:
         size=progress.size + event.size,
         last_at=max(progress.last_at, event.at),
         blocks=(*full, (*last, (event.index, event.outcome))),
+        missing=progress.missing,
     )

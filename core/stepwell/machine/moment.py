@@ -55,6 +55,8 @@ class Halt(Exception):
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
+        self.wait: int | None = None
+        """The wait whose end the update was, if any."""
 
 
 class Draft:

@@ -40,7 +40,9 @@ def unfinished(run: Run, now: int) -> list[Visit]:
 
 def due(run: Run, now: int) -> list[Visit]:
     visits = unfinished(run, now)
-    return [visit for visit in visits if visit.must_finish] if run.closing else visits
+    if run.closing or run.is_overdue(now):
+        return [visit for visit in visits if visit.must_finish]
+    return visits
 
 
 def needs_permit(graph: Graph, visit: Visit) -> bool:

@@ -32,6 +32,31 @@ CHILD_MARK = "~"
 ISOLATE_AFTER = 2
 SUSPEND_AFTER = 4
 """Crashes in a row under one superstep."""
+LONG_AFTER = 100
+"""Supersteps without a wait."""
+
+
+@attrs.frozen
+class Origin:
+    """What a fork was made from."""
+
+    run_id: str
+    revision: int
+
+
+@attrs.frozen
+class Terms:
+    """What a run was started with, besides its input."""
+
+    labels: dict[str, str] = attrs.Factory(dict)
+    priority: int = 0
+    at: int | None = None
+    """No node runs before then."""
+    deadline: int | None = None
+    origin: Origin | None = None
+
+
+NO_TERMS = Terms()
 
 
 @attrs.frozen
@@ -79,6 +104,19 @@ class Progress:
     last_at: int = 0
     blocks: tuple[tuple[tuple[int, Outcome], ...], ...] = ()
     """Each ended child's index and outcome, in blocks so that one more copies little."""
+    missing: tuple[int, ...] = ()
+    """The indexes of children that a fork has yet to start, though later ones have ended."""
+
+    def running(self) -> list[int]:
+        gone = {index for index, _ in self.outcomes()}.union(self.missing)
+        return [index for index in range(self.started + len(self.missing)) if index not in gone]
+
+    def upcoming(self, count: int) -> list[int]:
+        """The indexes of the next children to start."""
+        return [
+            *self.missing[:count],
+            *range(self.started + len(self.missing), self.started + count),
+        ]
 
     def outcomes(self) -> Iterator[tuple[int, Outcome]]:
         return (pair for block in self.blocks for pair in block)
@@ -101,6 +139,15 @@ class OpenWait:
     objection: str | None = None
     """Why the last answer was set aside."""
     progress: Progress = Progress()
+    fixed: bool = False
+    """Whether the deadline was given as a time, and not as a duration."""
+    inherited: bool = False
+    """Whether its node ran in the run that this one is a fork of."""
+
+    def later(self, delay: int) -> "OpenWait":
+        """The wait as if it had opened that much later."""
+        deadline = self.deadline if self.deadline is None or self.fixed else self.deadline + delay
+        return attrs.evolve(self, opened_at=self.opened_at + delay, deadline=deadline)
 
     @property
     def unstarted(self) -> int:
@@ -181,6 +228,7 @@ class Run:
     parent: Parent | None = None
     trace: str | None = None
     """The trace context that it was started in."""
+    terms: Terms = NO_TERMS
     adopted: bool = False
     state: dict[str, Json] = attrs.Factory(dict)
     sealed: tuple[str, ...] = ()
@@ -188,7 +236,7 @@ class Run:
     visits: dict[str, Visit] = attrs.Factory(dict)
     """The current superstep, by node."""
     last_visit: int = 0
-    """0 until the edges from START have fired, which for a child is after its first moment."""
+    """0 until the edges from START have fired, which a child or a delayed start puts off."""
     steps: int = 0
     """Supersteps since the last real wait."""
     waits: dict[int, OpenWait] = attrs.Factory(dict)
@@ -237,6 +285,10 @@ class Run:
         return [*self.waits.values(), *self.detached.values()]
 
     @property
+    def parent_id(self) -> str | None:
+        return self.parent.ancestors[-1] if self.parent else None
+
+    @property
     def awaits_children(self) -> bool:
         return any(wait.calls for wait in self.all_waits())
 
@@ -252,17 +304,45 @@ class Run:
     def can_start_children(self) -> bool:
         return not self.hindrances and any(wait.startable for wait in self.waits.values())
 
+    @property
+    def is_beginning(self) -> bool:
+        """Whether its first superstep has yet to commit."""
+        return not self.last_visit or any(visit.number == 1 for visit in self.visits.values())
+
+    @property
+    def queues_last(self) -> bool:
+        """Runs under way go before new ones, but an endless loop must not keep those out."""
+        if self.steps >= LONG_AFTER:
+            return True
+        return not self.parent and not self.closing and (not self.last_visit or self.revision == 1)
+
+    @property
+    def deadline(self) -> int | None:
+        """When it is to be cancelled. Like any timer, that waits while it is suspended."""
+        return None if self.closing or self.hindrances else self.terms.deadline
+
+    def is_overdue(self, now: int) -> bool:
+        return self.terms.deadline is not None and (self.deadline or now + 1) <= now
+
     def wake_time(self) -> int | None:
         """When there is next something to do, unless a message comes first. 0 is at once."""
         if self.ending or self.hindrances:
             return None
+        time = self._work_time()
+        if self.terms.deadline is None or self.closing:
+            return time
+        return self.terms.deadline if time is None else min(time, self.terms.deadline)
+
+    def _work_time(self) -> int | None:
         if self.waits and self.can_start_children:
             return 0
         if self.visits:
             live = [v for v in self.visits.values() if not self.closing or v.must_finish]
             return min([visit.retry_at for visit in live if not visit.result], default=0)
         if not self.waits:
-            return None if self.closing and self.detached else 0
+            if self.closing:
+                return None if self.detached else 0
+            return 0 if self.last_visit else self.terms.at or 0
         unread = {signal.name for signal in self.mailbox.values()}
         times = [
             0

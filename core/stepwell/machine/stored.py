@@ -1,9 +1,10 @@
 """The stored form of events and snapshots: JSON text, under a format number."""
 
 import json
+import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeVar, get_args
 
 import attrs
@@ -14,7 +15,8 @@ from stepwell.machine.events import Event
 from stepwell.machine.evolve import fold
 from stepwell.machine.messages import ChildOutcome, Content, Outcome, Signalled, Stop
 from stepwell.machine.results import Result
-from stepwell.machine.run import Run
+from stepwell.machine.run import OpenWait, Run, Sent
+from stepwell.machine.schedules import Schedule
 from stepwell.values.shape import Json
 from stepwell.values.text import dumps
 
@@ -56,6 +58,14 @@ for _cls in (str, int, bool):
     _CONVERTER.register_structure_hook(_cls, _exactly)
 # Users' values are JSON already. cattrs would copy them.
 _CONVERTER.register_unstructure_hook_func(lambda type: type is Any, cattrs.fns.identity)
+# JSON has made text of these keys.
+for _table in (dict[int, OpenWait], dict[int, Sent]):
+    _CONVERTER.register_structure_hook_func(
+        partial(operator.eq, _table),
+        lambda table, cls: {
+            int(k): _CONVERTER.structure(v, cls.__args__[1]) for k, v in table.items()
+        },
+    )
 
 
 @cache
@@ -96,13 +106,7 @@ def dump_snapshot(run: Run) -> str:
 
 def load_snapshot(text: str) -> Run:
     """A snapshot is only a cache: if this raises, the caller folds the whole history."""
-    try:
-        stored = json.loads(text)
-        for table in ("waits", "detached", "mailbox"):
-            stored[table] = {int(key): value for key, value in stored.get(table, {}).items()}
-        return _CONVERTER.structure(stored, Run)
-    except _DAMAGE as error:
-        raise DecodeError(f"a snapshot is damaged ({error!r})") from None
+    return _load(Run, text, "snapshot")
 
 
 @attrs.define
@@ -156,6 +160,14 @@ def dump_outcome(outcome: Outcome) -> str:
 
 def load_outcome(text: str) -> Outcome:
     return _load(Outcome, text, "outcome")
+
+
+def dump_schedule(schedule: Schedule) -> str:
+    return dumps(_writer(Schedule)(schedule))
+
+
+def load_schedule(text: str) -> Schedule:
+    return _load(Schedule, text, "schedule")
 
 
 def _load(cls: type[T], text: str, what: str) -> T:

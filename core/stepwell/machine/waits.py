@@ -34,11 +34,11 @@ class _Cause:
 def open_wait(draft: Draft, visit: Visit, request: WaitRequest) -> OpenWait:
     now, question = draft.now, request.question
     ends = [
-        (max(deadline.micros + now * deadline.relative, now), outcome)
+        (max(deadline.micros + now * deadline.relative, now), outcome, not deadline.relative)
         for deadline, outcome in [(request.sleep, OK), (request.timeout, TIMEOUT)]
         if deadline
     ]
-    deadline, outcome = min(ends) if ends else (None, OK)
+    deadline, outcome, fixed = min(ends) if ends else (None, OK, False)
     if question:
         id = question.id or f"{visit.node}-{visit.number}"
         if _asking(draft.run, id):
@@ -46,7 +46,7 @@ def open_wait(draft: Draft, visit: Visit, request: WaitRequest) -> OpenWait:
             raise Halt(Failure("duplicate_question", message, visit.node))
         question = attrs.evolve(question, id=id)
     awaited = request.signals, request.unless, question, request.calls
-    return OpenWait(visit.node, visit.number, now, *awaited, deadline, outcome)
+    return OpenWait(visit.node, visit.number, now, *awaited, deadline, outcome, fixed=fixed)
 
 
 def _asking(run: Run, id: str) -> OpenWait | None:
@@ -115,19 +115,29 @@ def end_waits(draft: Draft, until: int) -> None:
                 wait.node, wait.visit, outcome, cause.signal, waited or bool(wait.progress.ended)
             )
         )
-        for field, value in writes:
-            write(draft, wait.node, {field: value}, ())
-        if wait.node in graph.undos:
-            # The visit is over only now. It counts as failed if its children all did.
-            draft.emit(e.Excused(wait.visit))
-            if failure:
-                children.owe_results(draft, wait)
-            else:
-                draft.emit(e.Owed(wait.node, wait.visit))
-        route(draft, wait.node, outcome, before, failure)
+        try:
+            _update(draft, wait, writes, failure)
+            route(draft, wait.node, outcome, before, failure)
+        except Halt as halt:
+            halt.wait = wait.visit
+            raise
         if successors := run.visits.keys() - scheduled:
             nodes |= successors
             fields |= written
+
+
+def _update(
+    draft: Draft, wait: OpenWait, writes: list[tuple[str, Json]], failure: Failure | None
+) -> None:
+    for field, value in writes:
+        write(draft, wait.node, {field: value}, ())
+    if wait.node in draft.graph.undos and (wait.calls or not wait.inherited):
+        # The visit is over only now. It counts as failed if its children all did.
+        draft.emit(e.Excused(wait.visit))
+        if failure:
+            children.owe_results(draft, wait)
+        else:
+            draft.emit(e.Owed(wait.node, wait.visit))
 
 
 def _ending(draft: Draft, cause: _Cause) -> tuple[str, list[tuple[str, Json]], Failure | None]:

@@ -1,29 +1,35 @@
 """Starting and finding runs, for any store."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import nullcontext
-from typing import Any, ClassVar, Self, overload
+from datetime import datetime
+from typing import Any, ClassVar, Self, Unpack, overload
 
 from typing_extensions import TypeVar
 
-from stepwell.errors import InvalidArgument, StartConflict, UnknownFlow
+from stepwell.errors import InvalidArgument
 from stepwell.graph.flow import Definition
-from stepwell.graph.graph import Graph
 from stepwell.limits import check_id
-from stepwell.machine import Moment, Run, decide
+from stepwell.machine import Run, decide
 from stepwell.machine.commands import Start
-from stepwell.machine.decide import repeats_start
-from stepwell.machine.events import Started
-from stepwell.machine.stored import load_events
+from stepwell.machine.run import NO_TERMS
 from stepwell.runtime.feed import FeedEntry, FeedSource
 from stepwell.runtime.handles import AsyncHandle, Handle
 from stepwell.runtime.handles.base import BaseHandle
 from stepwell.runtime.inputs import check_own_id, first_state
 from stepwell.runtime.receivers import AsyncReceiver, Receiver
-from stepwell.runtime.store import Op, Store
+from stepwell.runtime.schedules import (
+    AsyncScheduleHandle,
+    ScheduleDescription,
+    ScheduleHandle,
+    description_of,
+)
+from stepwell.runtime.search import RunSummary, Status, search_of
+from stepwell.runtime.starts import create, version_of
+from stepwell.runtime.store import Op, Store, awaiting, blocking
 from stepwell.runtime.streams import AsyncStream, Stream
-from stepwell.values.shape import Json
+from stepwell.runtime.terms import StartOptions, terms_of
 
 V = TypeVar("V")
 # The defaults apply when a flow is given by name.
@@ -51,16 +57,18 @@ class BaseClient:
         return self._handle_class(self._store, self._drive, self.scope, id, known, created=created)
 
     def _start(
-        self, flow: Definition[Any, Any] | str, input: object, id: str | None, conn: Any
+        self, flow: object, input: object, id: str | None, conn: Any, options: StartOptions
     ) -> Op[Any]:
-        return (yield from self._start_many(flow, [input], None if id is None else [id], conn))[0]
+        ids = None if id is None else [id]
+        return (yield from self._start_many(flow, [input], ids, conn, options))[0]
 
     def _start_many(
         self,
-        flow: Definition[Any, Any] | str,
+        flow: Any,
         inputs: Iterable[object],
         ids: Iterable[str] | None,
         conn: Any,
+        options: StartOptions,
     ) -> Op[list[Any]]:
         store = self._store
         if (
@@ -69,8 +77,7 @@ class BaseClient:
             or isinstance(ids, str)
         ):
             raise InvalidArgument("start_many takes a list of inputs and a list of ids")
-        program = flow.compile() if isinstance(flow, Definition) else None
-        graph = program.graph if program else (yield from self._latest_graph(flow))
+        graph, program = yield from version_of(store, flow)
         states = [first_state(graph, program, input, "input")[0] for input in inputs]
         if ids is None:
             ids = [store.new_id() for _ in states]
@@ -80,52 +87,57 @@ class BaseClient:
 
         if program:
             yield from store.register(graph)
-        telemetry = store.telemetry
+        now, telemetry = (yield from store.now()), store.telemetry
+        terms = terms_of(options, now) if options else NO_TERMS
         with (
             telemetry.starting(self.scope, graph.name, ids) if telemetry else nullcontext() as trace
         ):
-            return (yield from store.within(conn, self._create(flow, graph, states, ids, trace)))
+            moments = [
+                decide(graph, Run(self.scope, id), Start(state, trace, terms), now)
+                for id, state in zip(ids, states, strict=True)
+            ]
+            created = yield from store.within(conn, create(store, graph, moments))
+        return [self._handle(flow, id, made) for id, made in zip(ids, created, strict=True)]
 
-    def _create(
-        self,
-        flow: Definition[Any, Any] | str,
-        graph: Graph,
-        states: list[Json],
-        ids: list[str],
-        trace: str | None,
-    ) -> Op[list[Any]]:
-        store = self._store
-        now = yield from store.now()
-        moments: dict[str, Moment] = {}
-        for id, state in zip(ids, states, strict=True):
-            if id not in moments:
-                moments[id] = decide(graph, Run(self.scope, id), Start(state, trace), now)
-        earlier = yield from store.create(graph, list(moments.values()))
-        found = dict(zip(moments, earlier, strict=True))
-        fresh = {id for id in found if found[id] is None}
-        handles = []
-        for id, state in zip(ids, states, strict=True):
-            stored = found[id]
-            first = (load_events(stored.format, stored.events) if stored else moments[id].events)[0]
-            assert isinstance(first, Started)
-            if not repeats_start(graph, first, state):
-                raise StartConflict(
-                    f"run {id!r} exists with another "
-                    f"{'input' if first.flow == graph.name else 'flow'}; use a new id"
-                )
-            handles.append(self._handle(flow, id, id in fresh))
-            fresh.discard(id)
-        return handles
 
-    def _latest_graph(self, flow: object) -> Op[Graph]:
-        graph = yield from self._store.latest_graph(check_id("a flow's name", flow))
-        if graph is None:
-            raise UnknownFlow(f"no flow {flow!r} is known; a worker stores its flows when it opens")
-        return graph
+def runs(
+    self: BaseClient,
+    flow: Definition[Any, Any] | str | None = None,
+    *,
+    status: Status | Collection[Status] | None = None,
+    since: datetime | None = None,
+    until: datetime | None = None,
+    parent: str | None = None,
+    top_level: bool = False,
+    labels: Mapping[str, str] | None = None,
+    after: str | None = None,
+    limit: int = 100,
+) -> Op[list[RunSummary]]:
+    """A page of this scope's runs that pass every filter, newest first.
+
+    `since` and `until` bound the time of the start. `parent` gives one run's children, and
+    `top_level` leaves all children out. For the next page, give the last run's `cursor` as `after`.
+    """
+    search = search_of(flow, status, since, until, parent, top_level, labels, after, limit)
+    return self._store.find(self.scope, search)
+
+
+def schedules(self: BaseClient) -> Op[list[ScheduleDescription]]:
+    """This scope's schedules, by name."""
+    found = []
+    for stored in (yield from self._store.schedules(self.scope, None)):
+        found.append((yield from description_of(self._store, stored.schedule)))
+    return found
 
 
 class BlockingClient(BaseClient):
     _handle_class = Handle
+    runs = blocking(runs)
+    schedules = blocking(schedules)
+
+    def schedule(self, name: str) -> ScheduleHandle:
+        """A handle on a schedule of this scope. Its `set` creates it."""
+        return ScheduleHandle(self._store, self._drive, self.scope, name)
 
     def start(
         self,
@@ -134,14 +146,17 @@ class BlockingClient(BaseClient):
         *,
         id: str | None = None,
         conn: Any = None,
+        **options: Unpack[StartOptions],
     ) -> Handle[S, O]:
         """Start a run, whose first state is `input`. It is stored when this returns.
 
         With an `id`, the same flow and input give the existing run, and anything else raises
         `StartConflict`. Given a flow's name, the input and the handle's values are JSON. With
         `conn`, a psycopg connection, the run is stored when the caller commits.
+
+        The options are `at`, `deadline`, `priority` and `labels`. A repeat does not change them.
         """
-        return self._drive(self._start(flow, input, id, conn))  # type: ignore[no-any-return]
+        return self._drive(self._start(flow, input, id, conn, options))  # type: ignore[no-any-return]
 
     def start_many(
         self,
@@ -150,12 +165,13 @@ class BlockingClient(BaseClient):
         *,
         ids: Iterable[str] | None = None,
         conn: Any = None,
+        **options: Unpack[StartOptions],
     ) -> list[Handle[S, O]]:
         """`start` for each input, in few round trips.
 
         An invalid input stops them all. A `StartConflict` is raised after the rest have started.
         """
-        return self._drive(self._start_many(flow, inputs, ids, conn))  # type: ignore[no-any-return]
+        return self._drive(self._start_many(flow, inputs, ids, conn, options))  # type: ignore[no-any-return]
 
     def run(self, flow: Definition[S, O] | str, id: str) -> Handle[S, O]:
         """A handle on an existing run. Nothing is looked up until it is used."""
@@ -176,6 +192,12 @@ class BlockingClient(BaseClient):
 
 class AwaitingClient(BaseClient):
     _handle_class = AsyncHandle
+    runs = awaiting(runs)
+    schedules = awaiting(schedules)
+
+    def schedule(self, name: str) -> AsyncScheduleHandle:
+        """A handle on a schedule of this scope. It looks nothing up, so it is not awaited."""
+        return AsyncScheduleHandle(self._store, self._drive, self.scope, name)
 
     async def start(
         self,
@@ -184,9 +206,10 @@ class AwaitingClient(BaseClient):
         *,
         id: str | None = None,
         conn: Any = None,
+        **options: Unpack[StartOptions],
     ) -> AsyncHandle[S, O]:
         """`Client.start`, awaited."""
-        return await self._drive(self._start(flow, input, id, conn))  # type: ignore[no-any-return]
+        return await self._drive(self._start(flow, input, id, conn, options))  # type: ignore[no-any-return]
 
     async def start_many(
         self,
@@ -195,9 +218,10 @@ class AwaitingClient(BaseClient):
         *,
         ids: Iterable[str] | None = None,
         conn: Any = None,
+        **options: Unpack[StartOptions],
     ) -> list[AsyncHandle[S, O]]:
         """`Client.start_many`, awaited."""
-        return await self._drive(self._start_many(flow, inputs, ids, conn))  # type: ignore[no-any-return]
+        return await self._drive(self._start_many(flow, inputs, ids, conn, options))  # type: ignore[no-any-return]
 
     def run(self, flow: Definition[S, O] | str, id: str) -> AsyncHandle[S, O]:
         """A handle on an existing run. It looks nothing up, so it is not awaited."""

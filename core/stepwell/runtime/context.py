@@ -88,6 +88,12 @@ class Context(Generic[R_co]):
         return to_datetime(self._now)
 
     @property
+    def scheduled_at(self) -> datetime | None:
+        """The tick of the schedule that started the run, or the `at=` of its start."""
+        at = self._task.run.terms.at
+        return None if at is None else to_datetime(at)
+
+    @property
     def config(self) -> Any:
         """The node's `config=`."""
         return self._config

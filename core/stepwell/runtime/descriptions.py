@@ -2,21 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from typing import Any, Generic, Literal, TypeAlias, TypeVar
+from typing import Any, Generic, Literal, TypeVar
 
 import attrs
 
 from stepwell.errors import Failure, printable
 from stepwell.graph.graph import Graph
 from stepwell.machine.events import Event
-from stepwell.machine.run import Ending, Hold, OpenWait, Run
+from stepwell.machine.plan import due
+from stepwell.machine.run import Ending, Hold, OpenWait, Origin, Run
+from stepwell.runtime.search import Status
 from stepwell.runtime.store import LateResult, Loaded
 from stepwell.times import to_datetime
 from stepwell.values import json_schema
 from stepwell.values.containers import ANY
 
 S = TypeVar("S")
-Status: TypeAlias = Literal["ready", "running", "waiting", "suspended"] | Ending
 
 
 @attrs.frozen
@@ -31,10 +32,10 @@ class Counts:
 
 @attrs.frozen
 class Waiting:
-    """An open wait, or the pause before a retry. `until` is its deadline, if it has one."""
+    """What a node waits for. `until` is its deadline, if any. A delayed start has no `node`."""
 
-    node: str
-    kind: Literal["sleep", "signal", "question", "children", "retry"]
+    node: str | None
+    kind: Literal["sleep", "signal", "question", "children", "retry", "limit", "start"]
     until: datetime | None
     signals: tuple[str, ...] = ()
     unless: tuple[str, ...] = ()
@@ -102,6 +103,12 @@ class Description(Generic[S]):
     flow: str
     fingerprint: str
     parent: str | None
+    labels: dict[str, str]
+    priority: int
+    deadline: datetime | None
+    origin: Origin | None
+    """For a fork: the run and the revision that it was made from."""
+    started_at: datetime
     status: Status
     revision: int
     waits: tuple[Waiting, ...]
@@ -142,12 +149,21 @@ def describe(
         for visit in run.visits.values()
         if visit.retry_at > loaded.now and not visit.result
     ]
+    if loaded.limited:
+        waits += [Waiting(visit.node, "limit", None) for visit in due(run, loaded.now)]
+    if not run.last_visit and not run.failure and (at := run.terms.at or 0) > loaded.now:
+        waits.append(Waiting(None, "start", to_datetime(at)))
     return Description(
         id=run.id,
         flow=run.flow,
         fingerprint=run.fingerprint,
-        parent=run.parent.ancestors[-1] if run.parent else None,
-        status=_status(loaded),
+        parent=run.parent_id,
+        labels=dict(run.terms.labels),
+        priority=run.terms.priority,
+        deadline=None if run.terms.deadline is None else to_datetime(run.terms.deadline),
+        origin=run.terms.origin,
+        started_at=to_datetime(run.started_at),
+        status=status_of(loaded),
         revision=run.revision,
         waits=tuple(waits),
         unread=len(run.mailbox) + sum(1 for pending in loaded.inbox if pending.signal),
@@ -164,18 +180,18 @@ def describe(
 def summary(run: Description[Any]) -> str:
     """Why a run has not ended."""
     parts = [f"run {run.id!r} is still {run.status}"]
-    parts += [f"{wait.node!r} waits for its {wait.kind}" for wait in run.waits[:5]]
+    parts += [f"{repr(w.node) if w.node else 'it'} waits for its {w.kind}" for w in run.waits[:5]]
     for held in [run.suspension, *run.suspended_descendants[:1]]:
         parts += [f"run {held.run_id!r} is held as {held.code}: {held.reason}"] if held else []
     parts += [f"no live worker can serve {flow!r} for it" for flow in run.unserved]
     return printable("; ".join(parts))
 
 
-def _status(loaded: Loaded) -> Status:
+def status_of(loaded: Loaded) -> Status:
     run = loaded.run
     if run.ending or run.hindrances:
         return run.ending or "suspended"
-    time = run.wake_time()
+    time = run.deadline if loaded.limited else run.wake_time()
     if not loaded.inbox and (time is None or time > loaded.now):
         return "waiting"
     return "running" if loaded.claimed else "ready"

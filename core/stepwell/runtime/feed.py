@@ -5,7 +5,7 @@ from datetime import datetime
 
 import attrs
 
-from stepwell.errors import InvalidArgument
+from stepwell.errors import InvalidArgument, OffsetExpired
 from stepwell.machine.events import Event
 from stepwell.machine.stored import load_events
 from stepwell.runtime.receivers import Page, Source
@@ -13,7 +13,7 @@ from stepwell.runtime.store import Mark, Op, Store
 from stepwell.times import to_datetime
 
 _PAGE = 200
-_CURSOR = re.compile(r"([0-8]?\d{1,18}):(\d{1,18}):(.+)")
+_CURSOR = re.compile(r"([0-8]?\d{1,18}):(\d{1,18}):(\d{1,19}):(.+)")
 
 
 @attrs.frozen
@@ -38,6 +38,8 @@ class FeedEntry(Committed):
 class FeedSource(Source[FeedEntry]):
     def __init__(self, store: Store, scope: str, cursor: str | None) -> None:
         self._store, self._mark = store, Mark("feed", scope, "", 0)
+        self._pruned: int | None = None
+        """How far pruning had come when this reader last looked."""
         self.label = f"the feed of scope {scope!r}"
         if cursor is not None:
             if not (
@@ -46,20 +48,24 @@ class FeedSource(Source[FeedEntry]):
                 and (m := _CURSOR.fullmatch(cursor))
             ):
                 raise InvalidArgument("feed takes the cursor of one of its entries, or None")
-            self._mark = Mark("feed", scope, m[3], int(m[2]), int(m[1]))
+            self._mark = Mark("feed", scope, m[4], int(m[2]), int(m[1]))
+            self._pruned = int(m[3])
 
     def read(self) -> Op[Page[FeedEntry]]:
-        rows, held_back = yield from self._store.feed(self._mark, _PAGE)
+        page = yield from self._store.feed(self._mark, _PAGE)
+        if self._pruned is not None and page.pruned > max(self._pruned, self._mark.position):
+            raise OffsetExpired(f"{self.label} has lost moments to pruning that were still unread")
+        rows, self._pruned = page.rows, page.pruned
         entries = [
             FeedEntry(
                 *(mark.scope, mark.name, flow, moment.revision, to_datetime(moment.at)),
                 events=tuple(load_events(moment.format, moment.events)),
-                cursor=f"{mark.position}:{mark.after}:{mark.name}",
+                cursor=f"{mark.position}:{mark.after}:{page.pruned}:{mark.name}",
             )
             for mark, flow, moment in rows
         ]
         self._mark = rows[-1][0] if rows else self._mark
-        return Page(entries, more=len(rows) == _PAGE, held_back=held_back)
+        return Page(entries, more=len(rows) == _PAGE, held_back=page.held_back)
 
     def mark(self) -> Mark:
         return self._mark

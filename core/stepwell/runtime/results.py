@@ -52,6 +52,17 @@ def result_of(
             "a node returns None, a mapping of the fields that it writes, Route, Sleep, Wait, "
             f"Ask, Call, All or Map, not a {type(writes).__name__}"
         )
+    return writes_of(graph, program, writes, outcome, wait, size)
+
+
+def writes_of(
+    graph: Graph,
+    program: Program | None,
+    writes: Mapping[Any, Any],
+    outcome: str = OK,
+    wait: WaitRequest | None = None,
+    size: int = 0,
+) -> Result:
     stored, replaced = {}, []
     for key, value in writes.items():
         name, whole = graph.field(key).name, type(value) is Replace

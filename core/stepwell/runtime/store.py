@@ -15,11 +15,15 @@ from stepwell.machine import Moment, Run
 from stepwell.machine.messages import Outcome, Pending, Signalled, Stop
 from stepwell.machine.results import Result
 from stepwell.machine.run import CHILD_MARK
+from stepwell.machine.schedules import Schedule
+from stepwell.runtime.search import RunSummary, Search
 from stepwell.runtime.telemetry import Telemetry
 
 T = TypeVar("T")
 P = ParamSpec("P")
 Op: TypeAlias = Generator[Any, Any, T]
+CANCEL_ID = "\ncancel"
+"""No signal can have this id, which is not printable."""
 
 
 @attrs.frozen
@@ -46,6 +50,15 @@ class Mark:
     position: int = 0
     settled: bool = False
     """In a feed, count only what no open transaction holds back."""
+
+
+@attrs.frozen
+class FeedPage:
+    rows: "Sequence[tuple[Mark, str, StoredMoment]]"
+    """Each moment with its place and its flow."""
+    held_back: bool = False
+    pruned: int = 0
+    """The last position at which a moment has been pruned."""
 
 
 @attrs.frozen
@@ -86,6 +99,8 @@ class Loaded:
     claimed: bool
     inbox: Sequence[Pending]
     evidence: Sequence[LateResult] = ()
+    limited: bool = False
+    """Whether it waits at a gate."""
 
 
 @attrs.frozen
@@ -104,6 +119,15 @@ class Outgoing:
     content: Signalled | Stop
     id: str
     digest: str
+    named: bool = True
+    """Whether its sender chose the id, and so may come back with it at any time."""
+
+
+@attrs.frozen
+class StoredSchedule:
+    schedule: Schedule
+    token: int
+    """Differs for each write."""
 
 
 Receipt: TypeAlias = Literal["accepted", "duplicate", "conflict", "terminal", "full", "stale"]
@@ -159,6 +183,28 @@ class Store(Protocol):
         False if that has no events.
         """
 
+    def revive(self, moments: Sequence[tuple[Graph, Moment]]) -> Op[bool]:
+        """Commit to runs that have ended, all or none, and forget the cancels that they were sent.
+
+        False if one of them has moved on.
+        """
+
+    def find(self, scope: str, search: Search) -> Op[list[RunSummary]]:
+        """Newest first."""
+
+    def schedules(self, scope: str, name: str | None) -> Op[list[StoredSchedule]]:
+        """The one of that name, or all by name."""
+
+    def save_schedule(
+        self,
+        schedule: Schedule,
+        token: int | None,
+        started: tuple[Graph, Sequence[Moment]] | None,
+    ) -> Op[bool]:
+        """Store it and start those runs, unless it has been written since it had `token`."""
+
+    def delete_schedule(self, scope: str, name: str) -> Op[None]: ...
+
     def publish(self, scope: str, stream: str, id: str, text: str) -> Op[Receipt]: ...
 
     def close_stream(self, scope: str, stream: str) -> Op[None]: ...
@@ -168,13 +214,14 @@ class Store(Protocol):
 
     def position(self, scope: str, stream: str, consumer: str) -> Op[int | None]: ...
 
+    def forget_consumer(self, scope: str, stream: str, consumer: str) -> Op[None]: ...
+
     def ack(
         self, scope: str, stream: str, consumer: str, offset: int, base: int
     ) -> Op[bool | None]:
         """Whether that moved the position. None, and nothing is done, if it is short of `base`."""
 
-    def feed(self, mark: Mark, limit: int) -> Op[tuple[list[tuple[Mark, str, StoredMoment]], bool]]:
-        """The next moments, each with its place and its flow, and whether more are held back."""
+    def feed(self, mark: Mark, limit: int) -> Op[FeedPage]: ...
 
     def park(self, mark: Mark, timeout: float | None) -> Op[bool]:
         """Until there is something after `mark`, or it is closed. False after `timeout`."""

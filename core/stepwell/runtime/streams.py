@@ -135,12 +135,19 @@ def close(self: BaseStream[V]) -> Op[None]:
     return self._store.close_stream(self.scope, self.name)
 
 
+def unsubscribe(self: BaseStream[V], consumer: str) -> Op[None]:
+    """Forget a consumer's position, so that pruning no longer keeps its items for it."""
+    name = check_id("a consumer's name", consumer)
+    return self._store.forget_consumer(self.scope, self.name, name)
+
+
 class Stream(BaseStream[V]):
     """A durable, ordered sequence of values in a scope. It exists from its first item on."""
 
     publish = blocking(publish)
     read = blocking(read)
     close = blocking(close)
+    unsubscribe = blocking(unsubscribe)
 
     def subscribe(
         self, *, after: int | None = None, consumer: str | None = None
@@ -155,6 +162,7 @@ class AsyncStream(BaseStream[V]):
     publish = awaiting(publish)
     read = awaiting(read)
     close = awaiting(close)
+    unsubscribe = awaiting(unsubscribe)
 
     def subscribe(
         self, *, after: int | None = None, consumer: str | None = None

@@ -1,53 +1,34 @@
 """The in-process worker: keeps runs in memory and moves them in virtual time."""
 
+import functools
 import heapq
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import attrs
-
 from stepwell.errors import RunFailed, UnknownFlow
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
 from stepwell.graph.parts import Body
-from stepwell.machine import Moment, Run, Task, decide, plan
+from stepwell.limits import MAX_PRIORITY
+from stepwell.machine import Disposition, Moment, Run, Task, decide, plan
 from stepwell.machine.commands import Advance, Report
-from stepwell.machine.events import Event
+from stepwell.machine.gates import ends_admission, gates, needs_admission
 from stepwell.machine.messages import Content, Message, Stop
+from stepwell.machine.schedules import Schedule
 from stepwell.machine.stored import EVENT_FORMAT, dump_events, load_run
 from stepwell.runtime.attempt import Attempt
 from stepwell.runtime.deploys import examine
 from stepwell.runtime.items import emitted_text
-from stepwell.runtime.store import LateResult, StoredItem, output_stream
+from stepwell.runtime.store import LateResult, StoredItem, StoredSchedule, output_stream
+from stepwell.runtime.ticks import tick
 from stepwell.runtime.vetting import vet
 from stepwell.runtime.view import View
+from stepwell.testing.gates import Gates
+from stepwell.testing.kept import Kept, KeptStream, Logged
 from stepwell.testing.nodes import Caller, Stubs
 from stepwell.values.text import dumps
-
-
-@attrs.define(eq=False)
-class Kept:
-    run: Run
-    view: View | None = None
-    log: list[tuple[int, Sequence[Event]]] = attrs.Factory(list)
-    inbox: list[Message] = attrs.Factory(list)
-    receipts: dict[str, str] = attrs.Factory(dict)
-    children: list["Kept"] = attrs.Factory(list)
-    evidence: list[LateResult] = attrs.Factory(list)
-    errors: dict[str, BaseException] = attrs.Factory(dict)
-    """What each node last raised."""
-    turn: int = 0
-    """Its one valid entry in the queue."""
-
-
-@attrs.define
-class KeptStream:
-    items: list[StoredItem] = attrs.Factory(list)
-    ids: set[str] = attrs.Factory(set)
-    consumers: dict[str, int] = attrs.Factory(dict)
-    closed: bool = False
 
 
 class Engine:
@@ -63,13 +44,15 @@ class Engine:
         self.clock, self.resources = clock, resources
         self.runs: dict[tuple[str, str], Kept] = {}
         self.streams = defaultdict[tuple[str, str], KeptStream](KeptStream)
-        self.feeds = defaultdict[str, list[tuple[Kept, int]]](list)
-        """Each scope's moments, as a run and a revision."""
+        self.feeds = defaultdict[str, list[tuple[Kept, Logged]]](list)
+        """Each scope's moments."""
         self.graphs: dict[str, Graph] = {}
         """Every version that has been deployed."""
         self._given_stubs, self._caller = stubs, Caller()
         self.submit = self._caller.threads.submit
-        self._queue: list[tuple[int, int, Kept]] = []
+        self.schedules: dict[tuple[str, str], StoredSchedule] = {}
+        self.gates = Gates(self.enqueue, self._later)
+        self._queue: list[tuple[int, int, bool, int, Kept | Callable[[], None]]] = []
         self._stepping: dict[Kept, list[Attempt]] = {}
         self._counter = itertools.count(1)
         self._holder = 1
@@ -84,11 +67,14 @@ class Engine:
         self._holder += 1
         if programs is not None:
             self._deploy(programs)
+            self.gates.change_rules(program.graph for program in programs.values())
         for kept in self.runs.values():
-            stored = [(EVENT_FORMAT, dump_events(events)) for _, events in kept.log]
-            kept.run = load_run(Run(kept.run.scope, kept.run.id), stored, len(stored))
+            stored = [(EVENT_FORMAT, dump_events(entry.events)) for entry in kept.log]
+            kept.run = load_run(Run(kept.run.scope, kept.run.id), stored, kept.run.revision)
             kept.view = None
             self.enqueue(kept, now=bool(kept.run.hindrance("definition_mismatch")))
+        for stored_schedule in list(self.schedules.values()):
+            self.save_schedule(stored_schedule.schedule)
 
     @property
     def stepping(self) -> bool:
@@ -97,7 +83,11 @@ class Engine:
     def step(self, until: int | None) -> Moment | None:
         """Commit the next moment that is due by `until`, and move the clock to it."""
         while self._queue and (until is None or self._queue[0][0] <= until):
-            time, turn, kept = heapq.heappop(self._queue)
+            time, _, _, turn, kept = heapq.heappop(self._queue)
+            if not isinstance(kept, Kept):
+                self.clock = max(self.clock, time)
+                kept()
+                continue
             if turn != kept.turn or kept in self._stepping or kept.run.flow not in self._names:
                 continue
             self.clock = max(self.clock, time)
@@ -116,7 +106,11 @@ class Engine:
         graph, advance = self.graphs[kept.run.fingerprint], Advance(holder=self._holder)
         if program := self.programs.get(graph.fingerprint):
             if not any(isinstance(message.content, Stop) for message in kept.inbox):
-                advance.reports = self._attempt(kept, program)
+                if self._is_admitted(kept, graph):
+                    advance.reports = self._attempt(kept, program)
+                elif needs_admission(graph, kept.run, self.clock) and not kept.inbox:
+                    return None
+            advance.staying = not graph.limits or kept.admitted
         elif isinstance(found := examine(self.programs.values(), graph, kept.run, kept.inbox), str):
             advance.mismatch = found
         else:
@@ -128,6 +122,11 @@ class Engine:
         if program and (kept.inbox or kept.run.waits):
             advance.objections = vet(program, kept.run, kept.inbox)
         return decide(graph, kept.run, advance, self.clock)
+
+    def _is_admitted(self, kept: Kept, graph: Graph) -> bool:
+        if not kept.admitted and needs_admission(graph, kept.run, self.clock):
+            kept.admitted = self.gates.admit(kept, graph.name, gates(graph, kept.run), self.clock)
+        return kept.admitted or not graph.limits
 
     def _attempt(self, kept: Kept, program: Program) -> list[Report]:
         view = kept.view = kept.view or View(program, kept.run.state)
@@ -149,17 +148,23 @@ class Engine:
 
     def commit(self, kept: Kept, moment: Moment) -> None:
         del kept.inbox[: len(moment.taken)]
+        graph = self.graphs[moment.run.fingerprint]
+        if kept.tickets or kept.admitted:
+            goes_on = moment.disposition is Disposition.CONTINUE and not moment.run.hindrances
+            if not goes_on or (ends_admission(moment) and graph.limits):
+                self.gates.leave(kept)
         if not moment.events:
             return
-        kept.log.append((moment.at, moment.events))
+        kept.log.append(Logged(moment.run.revision, moment.at, moment.events))
         kept.run, scope = moment.run, moment.run.scope
-        self.feeds[scope].append((kept, moment.run.revision))
+        self.feeds[scope].append((kept, kept.log[-1]))
         for stream, value in moment.items:
             self.add_item(scope, stream, dumps(value))
         kept.view = kept.view and kept.view.after(moment.events, moment.run.state)
         kept.children += map(self.create, moment.children)
         for id, content in moment.messages:
-            self.deliver(self.runs[moment.run.scope, id], content)
+            if receiver := self.runs.get((scope, id)):  # A loaded run may lack its parent.
+                self.deliver(receiver, content)
 
     def add_item(self, scope: str, stream: str, text: str) -> None:
         items = self.streams[scope, stream].items
@@ -181,16 +186,41 @@ class Engine:
                 attempt.interrupt()
 
     def enqueue(self, kept: Kept, *, now: bool = False) -> None:
-        kept.turn = next(self._counter)
-        time = 0 if (now or kept.inbox) and not kept.run.ending else kept.run.wake_time()
+        run, kept.turn = kept.run, next(self._counter)
+        time = run.deadline if kept.is_limited else run.wake_time()
+        time = 0 if (now or kept.inbox) and not run.ending else time
         if time is not None:
-            heapq.heappush(self._queue, (max(time, self.clock), kept.turn, kept))
+            place = max(time, self.clock), -run.terms.priority, run.queues_last, kept.turn
+            heapq.heappush(self._queue, (*place, kept))
+
+    def _later(self, time: int, work: Callable[[], None]) -> None:
+        heapq.heappush(self._queue, (time, -MAX_PRIORITY, False, next(self._counter), work))
+
+    def save_schedule(self, schedule: Schedule, moments: Sequence[Moment] = ()) -> None:
+        stored = StoredSchedule(schedule, next(self._counter))
+        self.schedules[schedule.scope, schedule.name] = stored
+        for moment in moments:
+            if (schedule.scope, moment.run.id) not in self.runs:
+                self.create(moment)
+        if (time := schedule.wake_time()) is not None:
+            self._later(time, functools.partial(self._tick, stored))
+
+    def _tick(self, stored: StoredSchedule) -> None:
+        schedule = stored.schedule
+        if (
+            self.schedules.get((schedule.scope, schedule.name)) is stored
+            and schedule.flow in self._names
+        ):
+            last = self.runs.get((schedule.scope, schedule.last_run or ""))
+            old, busy = self.graphs[schedule.fingerprint], bool(last and not last.run.ending)
+            after, _, moments = tick(self.programs.values(), old, schedule, self.clock, busy=busy)
+            self.save_schedule(after, moments)
 
     def cause(self, failed: RunFailed) -> BaseException | None:
         """The exception behind a run's failure."""
         failure = failed.failure
-        kept = self.runs[failed.scope, failure.run_id or failed.run_id]
-        error = kept.errors.get(failure.node or "")
+        kept = self.runs.get((failed.scope, failure.run_id or failed.run_id))
+        error = kept.errors.get(failure.node or "") if kept else None
         return error if type(error).__name__ == failure.type else None
 
     def time(self) -> int:

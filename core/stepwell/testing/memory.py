@@ -1,16 +1,23 @@
 """The `Store` of a `Runner`."""
 
+import bisect
 import functools
+import heapq
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from stepwell.graph.graph import Graph
 from stepwell.machine import Moment, Run
-from stepwell.machine.messages import Outcome, Pending, Signalled
+from stepwell.machine.messages import Outcome, Pending, Signalled, Stop
 from stepwell.machine.run import CHILD_MARK
+from stepwell.machine.schedules import Schedule
 from stepwell.machine.stored import EVENT_FORMAT, dump_events
+from stepwell.runtime.descriptions import status_of
+from stepwell.runtime.search import RunSummary, Search
 from stepwell.runtime.store import (
+    CANCEL_ID,
+    FeedPage,
     Header,
     Loaded,
     Mark,
@@ -19,10 +26,12 @@ from stepwell.runtime.store import (
     Receipt,
     StoredItems,
     StoredMoment,
+    StoredSchedule,
 )
 from stepwell.runtime.telemetry import Telemetry
-from stepwell.testing.engine import Engine, Kept
-from stepwell.times import SECOND
+from stepwell.testing.engine import Engine
+from stepwell.testing.kept import Kept, Logged
+from stepwell.times import SECOND, to_datetime
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -79,7 +88,7 @@ class MemoryStore:
         earlier: list[StoredMoment | None] = []
         for moment in moments:
             kept = self._runs.get((moment.run.scope, moment.run.id))
-            earlier.append(_stored(kept, 0, 1)[0] if kept else None)
+            earlier.append(_stored(kept.log[0]) if kept else None)
             if kept is None:
                 self._engine.create(moment)
         return earlier
@@ -93,7 +102,9 @@ class MemoryStore:
     def load(self, scope: str, ids: Sequence[str]) -> list[Loaded | None]:
         def loaded(kept: Kept) -> Loaded:
             inbox = [Pending(m.at, getattr(m.content, "name", None)) for m in kept.inbox]
-            return Loaded(kept.run, self._engine.clock, False, inbox, tuple(kept.evidence))
+            return Loaded(
+                kept.run, self._engine.clock, False, inbox, tuple(kept.evidence), kept.is_limited
+            )
 
         return [loaded(kept) if (kept := self._runs.get((scope, id))) else None for id in ids]
 
@@ -118,7 +129,9 @@ class MemoryStore:
 
     @_at_once
     def moments(self, scope: str, id: str, after: int, limit: int | None) -> list[StoredMoment]:
-        return _stored(self._runs[scope, id], after, limit)
+        log = self._runs[scope, id].log
+        start = bisect.bisect(log, after, key=lambda logged: logged.revision)
+        return list(map(_stored, log[start : None if limit is None else start + limit]))
 
     @_at_once
     def send(self, scope: str, id: str, message: Outgoing) -> Receipt:
@@ -142,6 +155,59 @@ class MemoryStore:
         self._engine.commit(kept, moment)
         self._engine.enqueue(kept)
         return bool(moment.events)
+
+    @_at_once
+    def revive(self, moments: Sequence[tuple[Graph, Moment]]) -> bool:
+        for _, moment in moments:
+            kept = self._runs[moment.run.scope, moment.run.id]
+            kept.inbox = [message for message in kept.inbox if type(message.content) is not Stop]
+            kept.receipts.pop(CANCEL_ID, None)
+            self._engine.commit(kept, moment)
+            self._engine.enqueue(kept)
+        return True
+
+    def find(self, scope: str, search: Search) -> Op[list[RunSummary]]:
+        found = []
+        for kept in self._runs.values():
+            run, summary = kept.run, None
+            if (
+                run.scope == scope
+                and (search.since, "") <= (run.started_at, run.id) < search.before
+                and search.flow in (None, run.flow)
+                and search.parent in (None, run.parent_id)
+                and not (search.top_level and run.parent)
+                and search.labels.items() <= run.terms.labels.items()
+            ):
+                [loaded] = yield from self.load(scope, [run.id])
+                assert loaded
+                ended_at = to_datetime(kept.log[-1].at) if run.ending else None
+                summary = RunSummary(
+                    *(run.id, run.flow, status_of(loaded), run.revision, run.parent_id),
+                    *(dict(run.terms.labels), to_datetime(run.started_at), ended_at),
+                )
+            if summary and summary.status in search.statuses:
+                found.append(summary)
+        return heapq.nlargest(search.limit, found, key=lambda run: (run.started_at, run.id))
+
+    @_at_once
+    def schedules(self, scope: str, name: str | None) -> list[StoredSchedule]:
+        stored = self._engine.schedules
+        keys = [(scope, name)] if name else sorted(key for key in stored if key[0] == scope)
+        return [stored[key] for key in keys if key in stored]
+
+    @_at_once
+    def save_schedule(
+        self,
+        schedule: Schedule,
+        token: int | None,
+        started: tuple[Graph, Sequence[Moment]] | None,
+    ) -> bool:
+        self._engine.save_schedule(schedule, started[1] if started else ())
+        return True
+
+    @_at_once
+    def delete_schedule(self, scope: str, name: str) -> None:
+        self._engine.schedules.pop((scope, name), None)
 
     @_at_once
     def publish(self, scope: str, stream: str, id: str, text: str) -> Receipt:
@@ -171,6 +237,10 @@ class MemoryStore:
         return self._engine.streams[scope, stream].consumers.get(consumer)
 
     @_at_once
+    def forget_consumer(self, scope: str, stream: str, consumer: str) -> None:
+        self._engine.streams[scope, stream].consumers.pop(consumer, None)
+
+    @_at_once
     def ack(self, scope: str, stream: str, consumer: str, offset: int, base: int) -> bool:
         consumers = self._engine.streams[scope, stream].consumers
         before = consumers.get(consumer, 0)
@@ -178,12 +248,12 @@ class MemoryStore:
         return offset > before
 
     @_at_once
-    def feed(self, mark: Mark, limit: int) -> tuple[list[tuple[Mark, str, StoredMoment]], bool]:
+    def feed(self, mark: Mark, limit: int) -> FeedPage:
         page, rows = self._engine.feeds[mark.scope][mark.position : mark.position + limit], []
-        for position, (kept, revision) in enumerate(page, start=mark.position + 1):
-            place = Mark("feed", mark.scope, kept.run.id, revision, position)
-            rows.append((place, kept.run.flow, _stored(kept, revision - 1, 1)[0]))
-        return rows, False
+        for position, (kept, logged) in enumerate(page, start=mark.position + 1):
+            place = Mark("feed", mark.scope, kept.run.id, logged.revision, position)
+            rows.append((place, kept.run.flow, _stored(logged)))
+        return FeedPage(rows)
 
     @_at_once
     def park(self, mark: Mark, timeout: float | None) -> bool:
@@ -227,9 +297,5 @@ def _birth(run: Run) -> int:
     return run.parent.birth if run.parent else 0
 
 
-def _stored(kept: Kept, after: int, limit: int | None) -> list[StoredMoment]:
-    page = kept.log[after : None if limit is None else after + limit]
-    return [
-        StoredMoment(revision, at, EVENT_FORMAT, dump_events(events))
-        for revision, (at, events) in enumerate(page, start=after + 1)
-    ]
+def _stored(logged: Logged) -> StoredMoment:
+    return StoredMoment(logged.revision, logged.at, EVENT_FORMAT, dump_events(logged.events))

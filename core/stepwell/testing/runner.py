@@ -1,17 +1,22 @@
 """`Runner`: a client and a worker in one, with no database and no real waiting."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
+from pathlib import Path
 from typing import Any, TypeVar
 
 from stepwell.errors import InvalidArgument, RunFailed
-from stepwell.graph.flow import Definition, programs
+from stepwell.graph.flow import Definition, name_of, programs
 from stepwell.machine import Moment
-from stepwell.runtime.client import DEFAULT_SCOPE, BlockingClient
+from stepwell.runtime.client import DEFAULT_SCOPE, BlockingClient, O, S
+from stepwell.runtime.exports import load_export
+from stepwell.runtime.handles import Handle
 from stepwell.runtime.store import Op
 from stepwell.testing.context import DEFAULT_NOW
 from stepwell.testing.engine import Engine
 from stepwell.testing.memory import MemoryStore
+from stepwell.testing.restoring import restore
 from stepwell.times import Duration, instant, span, to_datetime
 
 T = TypeVar("T")
@@ -67,6 +72,26 @@ class Runner(BlockingClient):
         self._engine.restart(None if flows is None else programs(flows))
         if self._auto:
             self.advance()
+
+    def load(
+        self,
+        flow: Definition[S, O] | str,
+        export: str | bytes | os.PathLike[str],
+        *,
+        revision: int | None = None,
+    ) -> Handle[S, O]:
+        """Take over a run from its `export()`, or a file of that, with the same id and keys.
+
+        With `revision` it stands as it did then, and starts its unfinished children anew. An empty
+        runner's time moves to that of the last moment.
+        """
+        text = Path(export).read_bytes() if isinstance(export, os.PathLike) else export
+        if not isinstance(text, str | bytes):
+            raise InvalidArgument(f"load takes the text of run.export(), or its Path, not {text!r}")
+        run = restore(self._engine, load_export(text), revision, name_of(flow))
+        if self._auto:
+            self.advance()
+        return self.scoped(run.scope).run(flow, run.id)
 
     def _perform(self, op: Op[T]) -> T:
         try:

@@ -52,8 +52,8 @@ class Chores:
             self._timer = asyncio.get_running_loop().call_later(_PACE, self.flush)
             self._begin()
 
-    def snapshot(self, run: Run, text: str) -> None:
-        arguments = run.scope, run.id, run.revision, SNAPSHOT_FORMAT, text
+    def snapshot(self, run: Run, created_at: int, text: str) -> None:
+        arguments = run.scope, run.id, created_at, run.revision, SNAPSHOT_FORMAT, text
         query = self._queries[run.scope, run.id] = call(
             "save_snapshot", self._identity.epoch, *arguments
         )

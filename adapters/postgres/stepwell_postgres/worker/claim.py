@@ -14,6 +14,7 @@ from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
 from stepwell.machine import Disposition, Moment, Run, Task, decide, plan
 from stepwell.machine.commands import Adopt, Advance, Report
+from stepwell.machine.gates import ends_admission, gates, needs_admission
 from stepwell.machine.messages import Message, Stop
 from stepwell.machine.plan import due, needs_permit
 from stepwell.machine.stored import LoadCost
@@ -57,6 +58,7 @@ class Host(Surroundings, Protocol):
     def wants_room(self, claim: "Claim") -> bool: ...
     def load(self, claim: "Claim", /) -> None: ...
     def commit(self, claim: "Claim", /) -> None: ...
+    def gate(self, claim: "Claim", /) -> None: ...
     def isolate(self, claim: "Claim", /) -> None: ...
     def committed(self, claim: "Claim", moment: Moment, entry: Entry) -> None: ...
     def keep_evidence(self, run: Run, report: Report, revision: int, token: int) -> None: ...
@@ -102,6 +104,8 @@ class Claim:
         self._timer: asyncio.TimerHandle | None = None
         self._stale, self._busy, self._has_news = True, False, grant.inherited
         self._setbacks = 0
+        self.admitted = False
+        """Whether it has passed the gates of its flow's limits."""
 
     def proceed(self) -> None:
         if self._busy or self.gone:
@@ -112,16 +116,52 @@ class Claim:
             host.load(self)
             return
         # A crash and a stop must be on the record before any node starts.
-        if self.program and not self._next.inherited and not self._stops():
+        if self.program and not self._next.inherited and not self._stops() and self._may_run():
             self._launch(self.program)
         if self._attempts.reports or self._has_news:
             self._commit()
+        elif not self._may_run() and self._applies():
+            self._busy = True
+            host.gate(self)
         elif (
             run.needs_isolation and not (run.hindrances or host.draining) and due(run, host.time())
         ):
             host.isolate(self)
         elif not self._attempts or run.can_start_children or self._lacks_permit():
             self._commit()
+
+    def _may_run(self) -> bool:
+        return self.admitted or not (self.program and self.program.graph.limits)
+
+    def _applies(self) -> bool:
+        """Whether nothing is left to do before the gates, where it may have to wait."""
+        host, run = self.host, self.run
+        assert self.graph
+        return (
+            needs_admission(self.graph, run, host.time())
+            and not run.can_start_children
+            and not host.draining
+        )
+
+    def application(self) -> dict[str, object]:
+        run = self.run
+        assert self.graph
+        found = [attrs.asdict(gate) for gate in gates(self.graph, run)]
+        key = {
+            "scope": run.scope,
+            "id": run.id,
+            "token": self.grant.token,
+            "revision": run.revision,
+        }
+        return key | {"flow": run.flow, "wake": run.deadline, "gates": found}
+
+    def gated(self, verdict: str) -> None:
+        self._busy = False
+        if verdict == "admitted":
+            self.admitted = True
+            self.proceed()
+        else:
+            self._set_back("claim" if verdict == "limited" else verdict)
 
     def _lacks_permit(self) -> bool:
         graph, run = self.graph, self.run
@@ -161,11 +201,11 @@ class Claim:
                 task.visit.permit or not host.draining
             ):
                 self._start(program, task)
-        if self._attempts and len(run.visits) > 1:
-            # A sibling's retry may fall due while the others run.
-            pauses = [v.retry_at - now for v in run.visits.values() if v.retry_at > now]
-            if pauses:
-                self._after(min(pauses) / SECOND)
+        if self._attempts and (len(run.visits) > 1 or run.terms.deadline):
+            # A sibling's retry, or the deadline, may fall due while nodes run.
+            times = [visit.retry_at for visit in run.visits.values() if visit.retry_at > now]
+            if times := [*times, *filter(None, [run.deadline])]:
+                self._after(max(min(times) - now, 0) / SECOND)
 
     def _after(self, seconds: float) -> None:
         if self._timer:
@@ -240,10 +280,14 @@ class Claim:
             moment = decide(graph, self.run, self._adoption[1], host.time())
             return _Proposal(moment, entry_of(graph, moment, token, False, self._stops()), 0, False)
         used, advance.running = len(advance.reports), self._attempts.running()
-        advance.staying = not (host.draining if advance.running else host.wants_room(self))
+        leaving = host.draining if advance.running else host.wants_room(self)
+        advance.staying = not leaving and self._may_run()
         moment = decide(graph, self.run, advance, host.time())
+        if self.admitted and advance.staying and not advance.running and ends_admission(moment):
+            leaving, advance.staying = True, False
+            moment = decide(graph, self.run, advance, host.time())  # With no permit for the retry.
         release = not advance.running and (
-            not advance.staying or moment.disposition is not Disposition.CONTINUE
+            leaving or moment.disposition is not Disposition.CONTINUE
         )
         if advance.mismatch and self._stops():
             release = False  # The cancel may have closed the wait that did not fit.
@@ -264,18 +308,22 @@ class Claim:
             self.grant.expires = max(self.grant.expires, expires)
             self._committed(proposal)
             return
+        if not isinstance(verdict, psycopg.Error):
+            self._set_back(verdict, proposal.used)
+        elif self._attempts.refused(proposal.used, verdict.diag.message_primary):
+            self._decide_again()
+        else:
+            self.give_up(verdict)
+
+    def _set_back(self, verdict: str, doubtful: int = 0) -> None:
         self._has_news = True
         if verdict == "busy":
             self._setbacks += 1
             self._after(min(0.001 * 2 ** min(self._setbacks, 10), 0.25))
         elif verdict == "claim":
-            self.drop(doubtful=proposal.used)
-        elif not isinstance(verdict, psycopg.Error):
-            self.hint()
-        elif self._attempts.refused(proposal.used, verdict.diag.message_primary):
-            self.proceed()
+            self.drop(doubtful=doubtful)
         else:
-            self.give_up(verdict)
+            self.hint()
 
     def _committed(self, proposal: _Proposal) -> None:
         moment, advance = proposal.moment, self._next

@@ -27,7 +27,12 @@ class Claimer:
         held: Collection[Claim],
         hold: Callable[[Grant], None],
         hint: Callable[[str], object],
+        limited: Collection[str],
+        share: Callable[[], None],
     ) -> None:
+        """The `limited` flows may have tickets. `share` tells other workers that runs are due."""
+        self._limited, self._share = dumps(sorted(limited)), share
+        self._last_scope = ""
         self._options, self._driver, self._identity = options, driver, identity
         self._worker, self._held, self._hold, self._hint = worker, held, hold, hint
         self._turn = asyncio.Lock()
@@ -90,14 +95,23 @@ class Claimer:
         # After an outage our own leases may have lapsed, with their nodes still running.
         own = dumps([claim.grant.token for claim in self._held])[1:-1]
         limit = min(self.room, _MOST_AT_ONCE)
-        arguments = self._fingerprints, options.lease_micros, limit, f"{{{own}}}"
-        query = call("claim_runs", self._identity.epoch, *arguments, sweep, examiner)
-        [[(now, runs, next_due, stopped)]] = await self._driver.reply_to(query)
+        arguments: tuple[object, ...] = (
+            self._fingerprints,
+            options.lease_micros,
+            limit,
+            f"{{{own}}}",
+        )
+        arguments += self._last_scope, self._limited, sweep, examiner
+        [[reply]] = await self._driver.reply_to(
+            call("claim_runs", self._identity.epoch, *arguments)
+        )
+        now, runs, next_due = reply["now"], reply["runs"], reply["due"]
+        self._last_scope = reply["turn"]
         self._identity.clock.observe(now)
         grants = [Grant(*run, began + options.lease) for run in runs]  # type: ignore[call-arg]
         for grant in grants:
             self._hold(grant)
-        for scope, id in stopped or ():  # In case their hints were lost.
+        for scope, id in reply["stopped"] or ():  # In case their hints were lost.
             self._hint(hints.run_key(scope, id))
         if examiner and all(grant.fingerprint in options.programs for grant in grants):
             self._next_examination = began + options.poll / 2
@@ -112,6 +126,9 @@ class Claimer:
             wait = 0.001 * 2 ** min(self._misses, 20)  # Due, but locked by someone.
         self.due_in(options.poll)
         self.due_in(0 if hinted else wait)
-        if self._stopped:
+        if reply["called"] and self.backlog:
+            self._share()
+        # Even with no room: a scope has no turn while its timers lie behind those of others.
+        if self._stopped or reply["more"]:
             self._wanted.set()
         return len(runs)

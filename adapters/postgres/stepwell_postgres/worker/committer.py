@@ -1,15 +1,16 @@
-"""Group commit, and its twin for reading: whatever is ready shares one round trip."""
+"""Group commit, and its twins for loads and gates: whatever is ready shares one round trip."""
 
 import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from stepwell.graph.graph import Graph
+from stepwell.values.text import dumps
 from stepwell_postgres.commits import Entry, commit_apart
 from stepwell_postgres.io.driver import AsyncDriver
-from stepwell_postgres.io.requests import MOST_BYTES, MOST_ITEMS
+from stepwell_postgres.io.requests import MOST_BYTES, MOST_ITEMS, call
 from stepwell_postgres.loading import read_runs
 from stepwell_postgres.store import PostgresStore
 from stepwell_postgres.worker.claim import Claim
@@ -20,6 +21,8 @@ log = logging.getLogger("stepwell")
 LANES = 2
 """While the database stores one batch, Python prepares the next."""
 _SMALL_BATCH = 16
+_MOST_AT_GATES = 100
+"""The gates of all workers wait for such a batch."""
 
 
 class Queue:
@@ -33,6 +36,9 @@ class Queue:
         if not self.claims:
             self._ready.set()
         self.claims.append(claim)
+
+    def take(self, most: int) -> list[Claim]:
+        return [self.claims.popleft() for _ in range(min(len(self.claims), most))]
 
     async def wait(self) -> None:
         while not self.claims:
@@ -76,10 +82,23 @@ async def serve_commits(
                 claim.judged(verdict, expires)
 
 
+async def serve_gates(
+    queue: Queue, driver: AsyncDriver, store: PostgresStore, passed: Callable[[], None]
+) -> None:
+    while True:
+        await queue.wait()
+        claims = queue.take(_MOST_AT_GATES)
+        batch = dumps([claim.application() for claim in claims])
+        verdicts = await driver.reply_to(call("pass_gates", store.identity.epoch, batch))
+        for claim, (verdict,) in zip(claims, verdicts, strict=True):
+            claim.gated(verdict)
+        passed()
+
+
 async def serve_loads(queue: Queue, driver: AsyncDriver, store: PostgresStore) -> None:
     while True:
         await queue.wait()
-        claims = [queue.claims.popleft() for _ in range(min(len(queue.claims), MOST_ITEMS))]
+        claims = queue.take(MOST_ITEMS)
         known = [(claim.run, claim.cost) for claim in claims]
         readings = await driver.run(read_runs(store.identity, known))
         for claim, reading in zip(claims, readings, strict=True):

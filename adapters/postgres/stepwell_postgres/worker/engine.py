@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import os
 import socket
@@ -14,6 +15,7 @@ from stepwell.graph.graph import Graph
 from stepwell.graph.parts import Body
 from stepwell.machine import Moment, Task
 from stepwell.machine.commands import Report
+from stepwell.machine.gates import capacities
 from stepwell.runtime.observers import ObserverThread
 from stepwell.runtime.threads import Threads
 from stepwell.times import SECOND
@@ -31,7 +33,9 @@ from stepwell_postgres.worker.claimer import Claimer
 from stepwell_postgres.worker.isolation import Isolation
 from stepwell_postgres.worker.options import Options
 from stepwell_postgres.worker.parents import Parents
+from stepwell_postgres.worker.pruner import check_may_prune, keep_pruning
 from stepwell_postgres.worker.renewer import Renewer
+from stepwell_postgres.worker.scheduler import Scheduler
 
 log = logging.getLogger("stepwell")
 
@@ -64,6 +68,8 @@ class Engine:
         self._loads, self._commits = committer.Queue(), committer.Queue()
         self.load: Callable[[Claim], None] = self._loads.add
         self.commit: Callable[[Claim], None] = self._commits.add
+        self._gates = committer.Queue()
+        self.gate: Callable[[Claim], None] = self._gates.add
         self._due_hints = {hints.due(fingerprint) for fingerprint in options.programs} | {
             hints.ANY_DUE
         }
@@ -90,18 +96,32 @@ class Engine:
                 await driver.reply_to(register(program.graph, serving=True))
             arguments = self._id, name, fingerprints, options.lease_micros
             await driver.reply_to(call("register_worker", identity.epoch, *arguments))
+            rules = capacities(program.graph for program in self.programs)
+            gated = await driver.reply_to(call("change_gates", identity.epoch, dumps(rules)))
+            if options.retention:
+                await check_may_prune(driver)
         except BaseException:
             await driver.close()
             raise
         held = self._held
         self._observers = [ObserverThread(observer) for observer in options.observers]
-        self._claimer = Claimer(options, driver, identity, self._id, held, self._hold, self._hint)
+        self._limited = {flow for flow in rules if rules[flow]} | {flow for (flow,) in gated}
+        self._claimer = Claimer(
+            *(options, driver, identity, self._id, held),
+            self._hold,
+            self._hint,
+            self._limited,
+            self._share,
+        )
+        look = functools.partial(self._claimer.due_in, 0)
+        self._scheduler = Scheduler(options, driver, store, look)
         self._renewer = Renewer(options, identity, self._id, held)
         self._chores = Chores(driver, identity, self._signature, self._spawn)
         isolation = Isolation(held, self._claimer, min(options.lease, 5))
         self.isolate, self.keep_evidence = isolation.add, self._chores.keep_evidence
         self._spawn(isolation.serve())
         self._spawn(committer.serve_loads(self._loads, driver, store))
+        self._spawn(committer.serve_gates(self._gates, driver, store, look))
         for _ in range(committer.LANES):
             lane = committer.serve_commits(
                 self._commits, held, self._callees, driver, store, options
@@ -109,11 +129,15 @@ class Engine:
             self._spawn(lane)
         if not self._by_hand:
             self._claiming = self._spawn(self._claimer.serve())
+            self._spawn(self._scheduler.serve())
+            if options.retention:
+                self._spawn(keep_pruning(options.retention, driver, identity))
             self._listener = hints.Listener(
                 options.listen, identity.channel, options.poll, self._hear
             )
 
     async def step(self) -> int:
+        await self._scheduler.start_due()
         count = await self._claimer.claim()
         await self._until_idle()
         return count
@@ -204,6 +228,7 @@ class Engine:
     def _hear(self, heard: list[str] | None) -> None:
         if heard is None:
             self._claimer.sweep_soon()
+            self._scheduler.look_again()
         elif self._signature not in heard[:1]:
             self._heed(heard)
 
@@ -211,8 +236,13 @@ class Engine:
         for hint in heard:
             if hint in self._due_hints:
                 self._claimer.due_in(0)
+            elif hint == hints.SCHEDULE:
+                self._scheduler.look_again()
             elif hint[0] == hints.MAIL and not self._hint(hint[1:]):
                 self._claimer.sweep_soon()
+
+    def _share(self) -> None:
+        self._chores.announce(hints.ANY_DUE)
 
     def _hint(self, key: str) -> bool:
         if claim := self._by_key.get(key):
@@ -248,7 +278,7 @@ class Engine:
     def committed(self, claim: Claim, moment: Moment, entry: Entry) -> None:
         claim.cost.add(entry.events)
         if snapshot := claim.cost.snapshot(moment.run):
-            self._chores.snapshot(moment.run, snapshot)
+            self._chores.snapshot(moment.run, claim.grant.created_at, snapshot)
         self._chores.announce_soon(hints.CHANGED + claim.key, hints.feed(moment.run.scope))
         for observer in self._observers if moment.events else ():
             observer.tell(moment, entry.events)
@@ -270,6 +300,10 @@ class Engine:
         self._claimer.made_room()
         if released is None:
             return
+        if released.run.flow in self._limited:  # It may have given back tickets.
+            self._claimer.due_in(0)
+            if self.draining:
+                self._share()
         if released.run.ending:
             self._chores.announce(hints.ENDED + claim.key)
             return

@@ -10,6 +10,7 @@ from stepwell.runtime.telemetry import Telemetry
 from stepwell.times import SECOND
 from stepwell_postgres.identity import StoreOptions
 from stepwell_postgres.io.address import Address
+from stepwell_postgres.retention import Retention
 
 
 @attrs.frozen(kw_only=True)
@@ -27,6 +28,7 @@ class Options:
     grace: float
     observers: list[Observer]
     telemetry: Telemetry | None
+    retention: Retention | None
 
     @property
     def lease_micros(self) -> int:

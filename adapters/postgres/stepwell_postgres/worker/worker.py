@@ -16,12 +16,13 @@ from stepwell.times import Duration, seconds
 from stepwell_postgres.identity import StoreOptions
 from stepwell_postgres.io.address import DEFAULT_SCHEMA, Address, to_conninfo
 from stepwell_postgres.io.loop_thread import LoopThread
+from stepwell_postgres.retention import Retention, check_retention
 from stepwell_postgres.worker.engine import Engine
 from stepwell_postgres.worker.options import Options
 
 
 class Worker:
-    """Runs the nodes of `flows`, for every scope, while it is open.
+    """Runs the nodes and the schedules of `flows`, for every scope, while it is open.
 
     `with` opens it on a thread of its own, `async with` on the caller's event loop, and `run()`
     in the foreground. It holds up to `concurrency` runs at once, each under a `lease` that it
@@ -32,6 +33,7 @@ class Worker:
     to `listen_url` if that is given. Without hints it finds work every `poll`.
 
     Each of `observers` is called with the moments that this worker commits, as a best effort.
+    With `retention` it also prunes the whole store.
     """
 
     def __init__(
@@ -51,6 +53,7 @@ class Worker:
         listen_url: str | None = None,
         observers: Sequence[Observer] = (),
         telemetry: Telemetry | None = None,
+        retention: Retention | None = None,
     ) -> None:
         if isinstance(executor, ProcessPoolExecutor) or not isinstance(executor, Executor | None):
             raise InvalidArgument("executor= takes a thread pool; for more cores, run more workers")
@@ -68,6 +71,7 @@ class Worker:
             grace=seconds("grace", grace, zero=True),
             observers=check_observers(observers),
             telemetry=check_telemetry(telemetry),
+            retention=check_retention(retention),
         )
         self._engine: Engine | None = None
         self._thread: LoopThread | None = None

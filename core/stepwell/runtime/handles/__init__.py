@@ -1,17 +1,19 @@
 """Handles on runs. Each method is written once, as an operation on a store."""
 
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Self, Unpack
 
 from typing_extensions import TypeVar
 
 from stepwell.graph.flow import Definition
 from stepwell.runtime.descriptions import HistoryEntry
-from stepwell.runtime.handles import answers, commands, reads
+from stepwell.runtime.handles import answers, commands, past, reads
 from stepwell.runtime.handles.base import BaseHandle, O, S
 from stepwell.runtime.handles.following import HistorySource, OutputSource
 from stepwell.runtime.items import Emitted
 from stepwell.runtime.receivers import AsyncReceiver, Receiver
 from stepwell.runtime.store import awaiting, blocking
+from stepwell.runtime.terms import StartOptions
 
 ChildState = TypeVar("ChildState", default=Any)
 ChildOutput = TypeVar("ChildOutput", default=Any)
@@ -31,6 +33,24 @@ class Handle(BaseHandle[S, O]):
     suspend = blocking(commands.suspend)
     release = blocking(commands.release)
     resolve = blocking(commands.resolve)
+    state_at = blocking(past.state_at)
+    retry = blocking(past.retry)
+    export = blocking(past.export)
+
+    def fork(
+        self,
+        revision: int,
+        *,
+        writes: Mapping[Any, Any] | None = None,
+        id: str | None = None,
+        **options: Unpack[StartOptions],
+    ) -> Self:
+        """Start a new run from where this one stood at `revision`, after `writes` like a node's.
+
+        It has keys and children of its own, and undoes only what it does itself. It takes this
+        run's labels and priority, unless others are given.
+        """
+        return self._drive(past.fork(self, revision, writes, id, options))  # type: ignore[no-any-return]
 
     def watch(self, *, after: int = 0) -> Receiver[HistoryEntry]:
         """The run's moments after a revision, as they commit, until it ends."""
@@ -64,6 +84,20 @@ class AsyncHandle(BaseHandle[S, O]):
     suspend = awaiting(commands.suspend)
     release = awaiting(commands.release)
     resolve = awaiting(commands.resolve)
+    state_at = awaiting(past.state_at)
+    retry = awaiting(past.retry)
+    export = awaiting(past.export)
+
+    async def fork(
+        self,
+        revision: int,
+        *,
+        writes: Mapping[Any, Any] | None = None,
+        id: str | None = None,
+        **options: Unpack[StartOptions],
+    ) -> Self:
+        """`Handle.fork`, awaited."""
+        return await self._drive(past.fork(self, revision, writes, id, options))  # type: ignore[no-any-return]
 
     def watch(self, *, after: int = 0) -> AsyncReceiver[HistoryEntry]:
         """`Handle.watch`, for `async for`."""

@@ -6,7 +6,7 @@ from stepwell.errors import AlreadyTerminal, AnswerConflict, QuestionClosed, Unk
 from stepwell.graph.graph import Graph
 from stepwell.limits import check_id
 from stepwell.machine.commands import Answer
-from stepwell.machine.events import Answered, Parked, Reopened
+from stepwell.machine.events import Answered, Baseline, Forked, Parked, Reopened
 from stepwell.machine.run import CHILD_MARK
 from stepwell.machine.waits import open_question
 from stepwell.runtime import descriptions
@@ -84,9 +84,11 @@ def _answer(self: BaseHandle[S, O], id: str, visit: int | None, value: object) -
 
     # A run forgets its closed questions, so only its history says why this one takes no answer.
     events = [event for entry in (yield from history(self)) for event in entry.events]
+    waits = [event.wait for event in events if isinstance(event, Parked)]
+    waits += [w for e in events if isinstance(e, Baseline | Forked) for w in e.run.waits.values()]
     fields = {
         wait.visit: wait.question.field
-        for wait in (event.wait for event in events if isinstance(event, Parked))
+        for wait in waits
         if wait.question and wait.question.id == id and visit in (None, wait.visit)
     }
     if not fields and isinstance(refusal, QuestionClosed):
@@ -95,7 +97,8 @@ def _answer(self: BaseHandle[S, O], id: str, visit: int | None, value: object) -
             "to repeat an answer to a descendant, use the full id that questions() gave"
         )
     last_words = {e.visit: e for e in events if isinstance(e, Answered | Reopened)}
-    answers = {visit: e.answer for visit, e in last_words.items() if isinstance(e, Answered)}
+    answers = {w.visit: w.answer for w in waits if w.answer and w.visit not in last_words}
+    answers |= {visit: e.answer for visit, e in last_words.items() if isinstance(e, Answered)}
     visit = max(fields, default=0)
     if visit not in answers:
         raise refusal

@@ -15,11 +15,9 @@ from stepwell.machine.run import Visit
 from stepwell.machine.suspension import stuck_visit
 from stepwell.runtime.handles.base import BaseHandle, O, S
 from stepwell.runtime.results import result_of, signal_name, stored_write
-from stepwell.runtime.store import Loaded, Op, Outgoing, Receipt
+from stepwell.runtime.store import CANCEL_ID, Loaded, Op, Outgoing, Receipt
 from stepwell.values.text import canonical
 
-_CANCEL_ID = "\ncancel"
-"""No signal can have this id, which is not printable."""
 _NOT_GIVEN: Any = object()
 
 
@@ -35,11 +33,14 @@ def signal(
 
     Returns False if a signal with this `id` and content was sent before.
     """
-    id = self._store.new_id() if id is None else check_id("a signal's id", id)
+    id = None if id is None else check_id("a signal's id", id)
     return (yield from self._store.within(conn, _send_signal(self, signal, value, id)))
 
 
-def _send_signal(self: BaseHandle[S, O], signal: Signal | str, value: Any, id: str) -> Op[bool]:
+def _send_signal(
+    self: BaseHandle[S, O], signal: Signal | str, value: Any, id: str | None
+) -> Op[bool]:
+    named, id = id is not None, id or self._store.new_id()
     graph = self._program.graph if self._program else (yield from _current_graph(self))
     while True:
         name, stored = signal_name(graph, signal), None
@@ -48,7 +49,7 @@ def _send_signal(self: BaseHandle[S, O], signal: Signal | str, value: Any, id: s
         elif value is not None:
             raise InvalidValue(f"signal {name!r} takes no value; declare it with into= to give one")
         digest = hashlib.sha256(canonical([name, stored]).encode()).hexdigest()
-        outgoing = Outgoing(graph, Signalled(name, stored, id), id, digest)
+        outgoing = Outgoing(graph, Signalled(name, stored, id), id, digest, named)
         receipt = yield from self._store.send(self.scope, self.id, outgoing)
         if receipt != "stale":
             return _accepted(self, receipt, outgoing)
@@ -68,7 +69,7 @@ def cancel(
 
 def _send_stop(self: BaseHandle[S, O], stop: Stop) -> Op[bool]:
     while True:
-        outgoing = Outgoing((yield from _current_graph(self)), stop, _CANCEL_ID, "")
+        outgoing = Outgoing((yield from _current_graph(self)), stop, CANCEL_ID, "")
         receipt = yield from self._store.send(self.scope, self.id, outgoing)
         if receipt != "stale":
             return _accepted(self, receipt, outgoing)

@@ -26,7 +26,7 @@ class HistorySource(Source[HistoryEntry]):
             raise InvalidArgument(f"{self.label} ends at {header.revision}, before {self._after}")
         has_more = self._after < header.revision
         found = (yield from entries(self._run, self._after, _MOMENTS)) if has_more else []
-        self._after += len(found)
+        self._after = found[-1].revision if found else self._after
         more = self._after < header.revision
         return Page(found, more, closed=header.ended and not more)
 

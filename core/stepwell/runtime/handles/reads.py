@@ -1,13 +1,14 @@
 """A handle's operations that change nothing."""
 
+import functools
 from typing import Any
 
 from stepwell import errors
 from stepwell.graph.compiler import Program
-from stepwell.graph.flow import Definition
+from stepwell.graph.flow import Definition, name_of
 from stepwell.graph.graph import Graph
 from stepwell.graph.versions import differences
-from stepwell.limits import check_count, check_id, check_position
+from stepwell.limits import check_count, check_position
 from stepwell.machine import Run
 from stepwell.machine.adoption import can_serve
 from stepwell.machine.stored import load_events
@@ -18,8 +19,10 @@ from stepwell.runtime.store import Loaded, Op
 from stepwell.times import Duration, seconds, to_datetime
 from stepwell.values import from_stored
 from stepwell.values.containers import ANY
+from stepwell.values.shape import Shape
 
 _MOST_SUSPENDED = 100
+_STOPPED = ("cancelled", "terminated", "deadline_passed")
 
 
 def result(self: BaseHandle[S, O], timeout: Duration | None = None) -> Op[O]:
@@ -38,7 +41,7 @@ def result(self: BaseHandle[S, O], timeout: Duration | None = None) -> Op[O]:
         fingerprint = loaded.run.fingerprint
         outcome = loaded.run.outcome((yield from self._graph(fingerprint)).output)
     if failure := outcome.failure:
-        stopped = failure.code in ("cancelled", "terminated") and not failure.run_id
+        stopped = failure.code in _STOPPED and not failure.run_id
         failed = (errors.RunCancelled if stopped else errors.RunFailed)(
             self.scope, self.id, failure
         )
@@ -58,19 +61,22 @@ def describe(self: BaseHandle[S, O]) -> Op[Description[S]]:
 
 
 def _describe(self: BaseHandle[S, O], loaded: Loaded) -> Op[Description[S]]:
-    run, program = loaded.run, self._program
+    run = loaded.run
     graph = yield from self._graph(run.fingerprint)
     unserved = [] if run.ending else (yield from _unserved(self, graph, run))
-    newer = _only_adds(program, graph)
     suspended = yield from descendants(self, loaded, "suspended", _MOST_SUSPENDED)
-
-    def state() -> Any:
-        if graph.input is None:
-            return from_stored(program.state if program else ANY, run.state, "state", newer)
-        shape = program.fields[graph.input].shape if program else ANY
-        return from_stored(shape, run.state[graph.input], "input", newer)
-
+    state = functools.partial(state_of, self, graph, run)
     return descriptions.describe(graph, loaded, state, unserved, suspended)
+
+
+def state_of(self: BaseHandle[S, O], graph: Graph, run: Run) -> S:
+    program, state, place = self._program, run.state, "state"
+    shape: Shape = program.state if program else ANY
+    if graph.input is not None:
+        state, place = state[graph.input], "input"
+        shape = program.fields[graph.input].shape if program else ANY
+    decoded: S = from_stored(shape, state, place, _only_adds(program, graph))
+    return decoded
 
 
 def _unserved(self: BaseHandle[S, O], graph: Graph, run: Run) -> Op[list[str]]:
@@ -121,7 +127,7 @@ def entries(self: BaseHandle[S, O], after: int, limit: int | None) -> Op[list[Hi
 
 def children(self: BaseHandle[S, O], flow: Definition[Any, Any] | str | None) -> Op[list[Any]]:
     program = flow.compile() if isinstance(flow, Definition) else None
-    wanted = program.graph.name if program else flow and check_id("a flow's name", flow)
+    wanted = None if flow is None else name_of(flow)
     yield from self._header()
     found = yield from self._store.children(self.scope, self.id)
     return [self._relative(id, program or name) for id, name in found if wanted in (None, name)]

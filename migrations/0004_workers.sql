@@ -16,128 +16,6 @@ begin
     ) on conflict do nothing;
 end $$;
 
--- The versions of a worker's flows that no live worker holds. Only the newest worker that has a
--- flow gets them, so that an older one cannot suspend a run that the newer could adopt.
-create function orphaned_versions(p_worker bigint) returns setof text
-language plpgsql stable set search_path from current as $$
-begin
-    return query
-    with held as materialized (
-        select w.id, w.started_at, f.name, f.fingerprint
-        from workers w join flows f on f.fingerprint = any (w.fingerprints)
-        where w.expires_at > clock_timestamp()
-    ), newest as (
-        select distinct on (name) name, id from held order by name, started_at desc
-    )
-    select f.fingerprint from flows f join newest using (name)
-    where newest.id = p_worker and f.fingerprint not in (select fingerprint from held);
-end $$;
-
--- Makes due the runs that no code fitted, unless this worker has had them examined.
-create function wake_mismatched(p_worker bigint, p_fingerprints json) returns void
-language plpgsql set search_path from current set jit = off set enable_seqscan = off
-set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
-begin
-    update runs set examined_by = p_worker,
-        wake_at = case when claim is null then clock_timestamp() else wake_at end
-    where ctid = any (array(
-        select r.ctid
-        from json_array_elements_text(p_fingerprints) f,
-            (values (0, p_worker - 1), (p_worker + 1, 9223372036854775807)) others (low, high),
-            lateral (
-                select ctid from runs
-                where fingerprint = f and examined_by between others.low and others.high
-                order by examined_by limit 1000 for no key update skip locked
-            ) r
-    ));
-end $$;
-
--- Wakes the runs whose senders could not.
-create function sweep_inbox() returns void
-language plpgsql set search_path from current set jit = off set enable_seqscan = off
-set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
-declare
-    v_run record;
-begin
-    for v_run in
-        select distinct * from (select scope, run_id from inbox where not woken order by at) i
-    loop
-        if wake_run(v_run.scope, v_run.run_id) then
-            -- Not `not woken`, which would let the plan use the index on all unwoken messages.
-            update inbox set woken = true
-            where (scope, run_id) = (v_run.scope, v_run.run_id) and woken::integer = 0;
-        end if;
-    end loop;
-end $$;
-
--- When each fingerprint's first run is due. It is inlined into its callers.
-create function next_due(p_fingerprints json) returns table (fingerprint text, wake_at timestamptz)
-language sql stable as $$
-    select f, head.wake_at from json_array_elements_text(p_fingerprints) f, lateral (
-        select wake_at from runs where fingerprint = f and wake_at is not null
-        order by wake_at limit 1
-    ) head
-$$;
-
--- Claims due runs, longest due first. `p_own` are the caller's claims, which it must not take
--- from itself. With `p_worker`, it also takes runs of orphaned versions. Returns the time, the
--- runs, when the next run is due, and after a sweep the claimed runs that are being stopped.
-create function claim_runs(
-    p_epoch uuid, p_fingerprints json, p_lease bigint, p_limit integer,
-    p_own bigint[], p_sweep boolean, p_worker bigint
-) returns json language plpgsql set search_path from current set jit = off set enable_seqscan = off
-set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
-declare
-    v_now timestamptz;
-    v_next timestamptz;
-    v_head record;
-    v_rows tid[] := '{}';
-    v_inherited boolean[] := '{}';
-    v_runs json;
-    v_stopped json;
-begin
-    perform check_epoch(p_epoch);
-    if p_sweep then
-        perform sweep_inbox();
-        select json_agg(json_build_array(scope, run_id)) into v_stopped from (
-            select scope, run_id from inbox where not woken and kind = 'stop' order by at limit 500
-        ) stops;
-    end if;
-    if p_worker is not null then
-        select json_agg(f) into p_fingerprints from (
-            select json_array_elements_text(p_fingerprints)
-            union all select orphaned_versions(p_worker)
-        ) versions (f);
-        perform wake_mismatched(p_worker, p_fingerprints);
-    end if;
-    v_now := clock_timestamp();
-    for v_head in select * from next_due(p_fingerprints) order by wake_at loop
-        exit when v_head.wake_at > v_now or cardinality(v_rows) >= p_limit;
-        select v_rows || array_agg(due.ctid), v_inherited || array_agg(due.claim is not null)
-        into v_rows, v_inherited from (
-            select ctid, claim from runs
-            where fingerprint = v_head.fingerprint and wake_at <= v_now
-                and (claim is null or claim <> all (p_own))
-            order by wake_at limit p_limit - cardinality(v_rows)
-            for no key update skip locked
-        ) due;
-    end loop;
-
-    with claimed as (
-        -- A token for each run, made here, so that a repeat after a lost reply shares none.
-        update runs r set claim = 1 + (random() * 2 ^ 62)::bigint,
-            wake_at = v_now + p_lease * interval '1 microsecond'
-        from unnest(v_rows, v_inherited) due (row, inherited) where r.ctid = due.row
-        returning json_build_array(
-            scope, id, fingerprint, due.inherited, micros(created_at), claim, emitted
-        ) as run
-    )
-    select coalesce(json_agg(run), '[]') into v_runs from claimed;
-
-    select min(wake_at) into v_next from next_due(p_fingerprints);
-    return json_build_array(micros(clock_timestamp()), v_runs, micros(v_next), v_stopped);
-end $$;
-
 -- Extends a worker's leases and its registration. A claim that is locked just now is left out.
 create function renew_claims(p_epoch uuid, p_worker bigint, p_lease bigint, p_batch json)
 returns table (entry bigint, renewed boolean)
@@ -162,7 +40,8 @@ begin
         v_rows := case when renewed then v_rows || v_row else v_rows end;
         return next;
     end loop;
-    update runs set wake_at = clock_timestamp() + p_lease * interval '1 microsecond'
+    update runs set wake_at = clock_timestamp() + p_lease * interval '1 microsecond', queued = false,
+        status = case when holds is null then 'running' else status end
     where ctid = any (v_rows);
 end $$;
 
@@ -177,19 +56,20 @@ begin
         select * from rows from (
             json_to_recordset(p_batch) as (
                 entry bigint, scope text, id text, kind text, flow text, fingerprint text,
-                ancestors text[], birth bigint, number bigint
+                ancestors text[], birth bigint, priority smallint, number bigint
             ),
             string_to_table(p_bodies, E'\n')
         ) with ordinality
-            as b (entry, scope, id, kind, flow, fingerprint, ancestors, birth, number, body, n)
+            as b (entry, scope, id, kind, flow, fingerprint, ancestors, birth, priority, number, body, n)
         where b.entry <> all (p_void)
     ), children as (
         insert into runs (
             scope, id, revision, position, wake_at, created_at, status, flow, fingerprint,
-            birth, root, parent, ancestors
+            birth, root, parent, ancestors, queued, priority
         )
         select scope, id, 1, p_position, p_now, p_now, 'ready', flow, fingerprint,
-            birth, ancestors[1], ancestors[cardinality(ancestors)], ancestors
+            birth, ancestors[1], ancestors[cardinality(ancestors)], ancestors, true,
+            coalesce(priority, 0)
         from batch where kind is null
     ), logged as (
         insert into moments (scope, run_id, revision, at, token, format, events, position)
@@ -244,6 +124,8 @@ begin
         with judged as materialized (
             select b.*, r.ctid as row, mail.count > coalesce(cardinality(b.taken), 0) as mail,
                 b.release is null or (p_lease is null and r.claim is not null) as keep,
+                r.ticketed and (b.ended or b.release and (p_lease is not null or r.claim is null))
+                    as leaves,
                 case
                     when r.ctid is null then case
                         when exists (select from runs where (scope, id) = (b.scope, b.id) offset 0)
@@ -259,15 +141,17 @@ begin
                     scope text, id text, token bigint, revision bigint, status text,
                     unread integer, holds text[], asking boolean, fingerprint text,
                     release boolean, wake bigint, ended boolean, outcome text,
-                    taken bigint[], stops integer, horizon bigint, early integer, emitted bigint
+                    taken bigint[], stops integer, horizon bigint, early integer, emitted bigint,
+                    queues_last boolean
                 ),
                 string_to_table(p_events, E'\n', '')
             ) with ordinality as b (
                 scope, id, token, revision, status, unread, holds, asking, fingerprint,
-                release, wake, ended, outcome, taken, stops, horizon, early, emitted, events, n
+                release, wake, ended, outcome, taken, stops, horizon, early, emitted, queues_last,
+                events, n
             )
             left join lateral (
-                select ctid, claim, revision from runs where (scope, id) = (b.scope, b.id)
+                select ctid, claim, revision, ticketed from runs where (scope, id) = (b.scope, b.id)
                 for no key update skip locked
             ) r on true,
             lateral (
@@ -281,7 +165,20 @@ begin
                 revision = j.revision + (j.events is not null)::integer,
                 position = greatest(r.position, v_position),
                 emitted = greatest(r.emitted, j.emitted),
-                status = coalesce(j.status, 'ready'),
+                status = case
+                    when j.ended or j.holds is not null then j.status
+                    when j.keep then 'running'
+                    when j.mail then 'ready'
+                    else coalesce(j.status, 'ready')
+                end,
+                queued = case
+                    when j.ended then false
+                    when j.keep then r.queued and p_lease is null
+                    else (j.mail or instant(j.wake) <= v_now) is true
+                end,
+                queues_last = j.queues_last is true,
+                ticketed = r.ticketed and j.leaves is not true,
+                lengthy = j.ended is null and is_lengthy(j.revision - r.compacted),
                 unread = coalesce(j.unread, 0),
                 holds = j.holds,
                 asking = j.asking is not null,
@@ -310,10 +207,10 @@ begin
         )
         select * from (
             select j.n, j.scope, j.id, j.taken, j.n in (select n from moved) as committed,
-                j.fence, j.mail
+                j.fence, j.mail, j.leaves
             from judged j
         ) j
-        where not j.committed or j.mail or j.taken is not null
+        where not j.committed or j.mail or j.taken is not null or j.leaves
     loop
         entry := v_entry.n;
         if not v_entry.committed then
@@ -329,6 +226,9 @@ begin
                     where (scope, run_id, number) = (v_entry.scope, v_entry.id, taken) offset 0
                 ) i
             ));
+        end if;
+        if v_entry.leaves then
+            perform give_back_tickets(v_entry.scope, v_entry.id, '{}');
         end if;
         if v_entry.mail then
             verdict := 'mail';
@@ -350,18 +250,23 @@ begin
     perform check_epoch(p_epoch);
     insert into evidence
     select p_scope, p_run, p_visit, p_attempt, clock_timestamp(), p_node, p_result
-    where not exists (
+    where exists (select from runs where (scope, id) = (p_scope, p_run) for key share) and not exists (
         select from moments
         where (scope, run_id, revision, token) = (p_scope, p_run, p_revision, p_token)
     ) on conflict do nothing;
 end $$;
 
+-- Only while the run exists: left behind by pruning, it would pass for a later run's of that id.
 create function save_snapshot(
-    p_epoch uuid, p_scope text, p_run text, p_revision bigint, p_format integer, p_snapshot json
-) returns void language plpgsql set search_path from current as $$
+    p_epoch uuid, p_scope text, p_run text, p_created bigint, p_revision bigint, p_format integer,
+    p_snapshot json
+) returns void language plpgsql set search_path from current set jit = off
+set enable_seqscan = off as $$
 begin
     perform check_epoch(p_epoch);
-    insert into snapshots as s values (p_scope, p_run, p_revision, p_format, p_snapshot)
+    insert into snapshots as s
+    select p_scope, p_run, p_revision, p_format, p_snapshot from runs
+    where (scope, id) = (p_scope, p_run) and micros(created_at) = p_created for key share
     on conflict (scope, run_id) do update
     set revision = excluded.revision, format = excluded.format, run = excluded.run
     where s.revision < excluded.revision;

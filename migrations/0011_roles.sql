@@ -4,7 +4,8 @@
 create table grants (
     role name primary key,
     scope text collate "C",
-    worker boolean not null
+    worker boolean not null,
+    prunes boolean not null
 );
 
 -- A row is visible if the role may see its scope and the transaction has entered no other. The
@@ -25,6 +26,7 @@ begin
     foreach v_table in array
         array['runs', 'moments', 'snapshots', 'inbox', 'receipts', 'evidence', 'disabled_scopes']
         || array['streams', 'stream_queue', 'stream_items', 'stream_consumers']
+        || array['tickets', 'schedules', 'labels']
     loop
         execute format('alter table %I enable row level security', v_table);
         execute format($policy$
@@ -67,14 +69,14 @@ begin
         execute format(
             'revoke all on store, flows, workers, runs, moments, snapshots, inbox, receipts, '
             'evidence, disabled_scopes, grants, stepwell_migrations, streams, stream_queue, '
-            'stream_items, stream_consumers from %I', p_role
+            'stream_items, stream_consumers, gates, tickets, schedules, labels from %I', p_role
         );
         execute format('revoke usage on schema %I from %I', current_schema, p_role);
     end if;
 end $$;
 
 -- Replaces any earlier grant. Returns what keeps the role from being bound, if anything does.
-create function grant_role(p_role name, p_scope text, p_worker boolean) returns text
+create function grant_role(p_role name, p_scope text, p_worker boolean, p_prunes boolean) returns text
 language plpgsql set search_path from current as $$
 declare
     v_grant text;
@@ -90,8 +92,8 @@ begin
         return coalesce(v_obstacle, 'does not exist');
     end if;
     perform revoke_role(p_role);
-    insert into grants values (p_role, p_scope, p_worker);
-    -- No role may change or delete a moment.
+    insert into grants values (p_role, p_scope, p_worker, p_prunes);
+    -- Only a role that prunes may change or delete a moment.
     foreach v_grant in array array[
         format('usage on schema %I', current_schema),
         'select on store, flows, workers, runs, moments, snapshots, inbox, receipts, evidence, '
@@ -101,11 +103,18 @@ begin
         'update on runs',
         'select, insert on streams, stream_queue, stream_items, stream_consumers',
         'update on streams, stream_consumers',
-        'delete on stream_queue'
+        'delete on stream_queue, stream_consumers, inbox, receipts',
+        'select, insert on labels',
+        'select, insert, update, delete on schedules',
+        'select, update (run_id, since, due_at) on tickets'
     ] || case when p_worker then array[
         'insert on workers, snapshots, evidence',
         'update on flows, workers, snapshots, inbox',
-        'delete on workers, inbox'
+        'delete on workers',
+        'select, insert, update, delete on gates, tickets'
+    ] end || case when p_prunes then array[
+        'update on moments',
+        'delete on runs, moments, snapshots, evidence, stream_items, labels'
     ] end loop
         execute format('grant %s to %I', v_grant, p_role);
     end loop;

@@ -28,7 +28,7 @@ begin
             end,
             status = case
                 when p_hold or holds <> array[p_code] then 'suspended'
-                when claim is null and wake_at > clock_timestamp() then 'waiting'
+                when wake_at > clock_timestamp() then case when claim is null then 'waiting' else 'running' end
                 else 'ready'
             end,
             wake_at = case
@@ -74,7 +74,17 @@ begin
     insert into store values (v_store.id, p_new);
     update store set base = greatest(base, v_store.base + (1::bigint << 41));
     delete from workers;
+    update schedules set held = true;
     return true;
+end $$;
+
+create function release_schedules(p_epoch uuid, p_scope text) returns void
+language plpgsql set search_path from current as $$
+begin
+    perform check_epoch(p_epoch);
+    -- A new token, or a write that is under way would hold it again.
+    update schedules set held = false, token = token # 1
+    where held and scope = coalesce(p_scope, scope);
 end $$;
 
 create function set_scope_disabled(p_epoch uuid, p_scope text, p_disabled boolean) returns void
@@ -101,8 +111,10 @@ begin
     now := micros(v_now);
     select coalesce(sum(due.count), 0), micros(min(due.min)) into backlog, oldest
     from flows f, lateral (
+        select count(*), min(wake_at) from runs r where r.fingerprint = f.fingerprint and queued
+        union all
         select count(*), min(wake_at) from runs r
-        where r.fingerprint = f.fingerprint and wake_at <= v_now
+        where r.fingerprint = f.fingerprint and not queued and wake_at <= v_now
     ) due;
     select count(*) into suspended from runs where holds is not null;
     select coalesce(json_agg(json_build_array(w.name, micros(w.started_at), (

@@ -25,7 +25,7 @@ begin
         if not exists (
             select from streams where (scope, name) = (p_scope, v_item.stream) and closed
         ) then
-            insert into receipts values (p_scope, v_item.key, v_item.id, v_item.token, '')
+            insert into receipts values (p_scope, v_item.key, v_item.id, v_item.token, '', now())
             on conflict do nothing;
             if found then
                 insert into stream_queue (scope, stream, at, value)
@@ -143,10 +143,18 @@ begin
     return found;
 end $$;
 
+create function forget_consumer(p_epoch uuid, p_scope text, p_stream text, p_consumer text)
+returns void language plpgsql set search_path from current as $$
+begin
+    perform enter_scope(p_epoch, p_scope, true);
+    delete from stream_consumers where (scope, stream, name) = (p_scope, p_stream, p_consumer);
+end $$;
+
 create function feed_horizon() returns bigint language sql stable
 return feed_position(pg_snapshot_xmin(pg_current_snapshot()));
 
 -- The moments after a place. Those that an open transaction could still come before have no events.
+-- A last row has only a place: how far moments have been pruned.
 create function read_feed(
     p_epoch uuid, p_scope text, p_position bigint, p_run text, p_revision bigint, p_limit integer
 ) returns table (
@@ -163,6 +171,8 @@ begin
         (select r.flow from runs r where (r.scope, r.id) = (p_scope, m.run_id)),
         m.revision, micros(m.at), m.format, case when m.position < v_horizon then m.events::text end
     from (select * from moments_after(p_scope, p_position, p_run, p_revision) limit p_limit) m;
+    place := coalesce((select head from streams where (scope, name) = (p_scope, E'\nfeed')), 0);
+    return next;
 end $$;
 
 -- It is inlined into its callers.

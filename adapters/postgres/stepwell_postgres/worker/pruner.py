@@ -1,0 +1,39 @@
+"""Applies a worker's retention policy, beside its other work."""
+
+import asyncio
+import logging
+import time
+from typing import Any
+
+from stepwell_postgres.errors import AccessDenied, StaleEpoch
+from stepwell_postgres.identity import Identity
+from stepwell_postgres.io.driver import AsyncDriver, perform_async
+from stepwell_postgres.io.requests import Query
+from stepwell_postgres.retention import Pruned, Pruning, Retention
+
+log = logging.getLogger("stepwell")
+
+
+async def check_may_prune(driver: AsyncDriver) -> None:
+    sql = "select has_table_privilege(%s, 'delete')"
+    if not (await driver.reply_to(Query(sql, (f"{driver.address.quoted_schema}.moments",))))[0][0]:
+        raise AccessDenied("retention= needs the owner, or a role that is granted with prune=True")
+
+
+async def keep_pruning(retention: Retention, driver: AsyncDriver, identity: Identity) -> None:
+    async def at_half_speed(query: Query) -> Any:
+        began = time.monotonic()
+        reply = await driver.reply_to(query)
+        await asyncio.sleep(min(time.monotonic() - began, 1))
+        return reply
+
+    while True:
+        try:
+            pruned = await perform_async(Pruning(identity).apply(retention), at_half_speed)
+            if pruned != Pruned():
+                log.info("%s", pruned)
+        except StaleEpoch:
+            raise
+        except Exception:  # Runs matter more than disk space.
+            log.exception("pruning has failed, and will be tried again")
+        await asyncio.sleep(retention.every)

@@ -1,0 +1,72 @@
+"""Starts the runs of schedules. Every worker tries, and a schedule's fence lets one succeed."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+
+from stepwell.errors import DecodeError
+from stepwell.machine.stored import load_schedule
+from stepwell.runtime.store import Op
+from stepwell.runtime.ticks import tick
+from stepwell.times import SECOND
+from stepwell.values.text import dumps
+from stepwell_postgres.errors import DatabaseUnavailable, StaleEpoch
+from stepwell_postgres.io.driver import AsyncDriver
+from stepwell_postgres.io.requests import call
+from stepwell_postgres.store import PostgresStore
+from stepwell_postgres.worker.options import Options
+
+log = logging.getLogger("stepwell")
+
+
+class Scheduler:
+    def __init__(
+        self,
+        options: Options,
+        driver: AsyncDriver,
+        store: PostgresStore,
+        started: Callable[[], None],
+    ) -> None:
+        self._options, self._driver, self._store, self._started = options, driver, store, started
+        self._flows = dumps(sorted({p.graph.name for p in options.programs.values()}))
+        self._changed = asyncio.Event()
+        self.look_again = self._changed.set
+
+    async def serve(self) -> None:
+        while True:
+            self._changed.clear()
+            pause = await self.start_due()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), pause)
+
+    async def start_due(self) -> float:
+        """Returns the seconds until it should look again."""
+        query = call("next_schedules", self._store.identity.epoch, self._flows)
+        while rows := await self._driver.reply_to(query):
+            now, wake, *_ = rows[0]
+            if wake > now:
+                return min(float(wake - now) / SECOND, self._options.poll)
+            for _, _, scope, name, token, text, busy in rows:
+                if text:
+                    await self._driver.run(self._tick(scope, name, token, text, busy, now))
+            self._started()
+        return self._options.poll
+
+    def _tick(self, scope: str, name: str, token: int, text: str, busy: bool, now: int) -> Op[None]:
+        try:
+            schedule = load_schedule(text)
+            old = yield from self._store.graph(schedule.fingerprint)
+            if (schedule.scope, schedule.name) != (scope, name) or (
+                schedule.wake_time() or now + 1
+            ) > now:
+                raise DecodeError("its row does not agree with its text")
+            after, graph, moments = tick(
+                self._options.programs.values(), old, schedule, now, busy=busy
+            )
+            yield from self._store.save_schedule(after, token, (graph, moments))
+        except (StaleEpoch, DatabaseUnavailable):
+            raise
+        except Exception:  # Whatever one schedule's row holds, the others go on.
+            log.exception("schedule %r in scope %r is put off", name, scope, extra={"scope": scope})
+            yield call("postpone_schedule", scope, name, token)

@@ -1,0 +1,63 @@
+"""Starts a run from where another once stood."""
+
+import attrs
+
+from stepwell.errors import CannotFork
+from stepwell.machine import events as e
+from stepwell.machine.commands import Fork
+from stepwell.machine.moment import Draft, Halt
+from stepwell.machine.reduce import write
+from stepwell.machine.run import OpenWait, Run, Visit
+
+
+def fork(draft: Draft, command: Fork) -> None:
+    """The fork has had no effects, so it owes no undo, and its first superstep begins anew."""
+    source, graph, now = command.source, draft.graph, draft.now
+    if source.closing or source.ending:
+        raise CannotFork(
+            f"at revision {source.revision} run {source.id!r} has "
+            f"{source.ending or source.closing} already; fork an earlier revision"
+        )
+    written = Draft(graph, source, now)
+    try:
+        write(written, "fork", command.writes.writes, command.writes.replaced)
+    except Halt as halt:
+        raise CannotFork(halt.failure.message) from None
+    state = written.run.state
+    draft.emit(e.Started(graph.name, graph.fingerprint, now, state, terms=command.terms))
+    run = attrs.evolve(
+        draft.run,
+        state={},
+        adopted=source.adopted,
+        sealed=written.run.sealed,
+        visits={node: Visit(node, v.number, v.error) for node, v in source.visits.items()},
+        last_visit=source.last_visit,
+        waits={
+            visit: attrs.evolve(without_children(wait.later(now - command.at)), inherited=True)
+            for visit, wait in source.waits.items()
+        },
+        joins=source.joins,
+        mailbox={
+            number: attrs.evolve(signal, at=signal.at + now - command.at)
+            for number, signal in source.mailbox.items()
+        },
+        last_signal=source.last_signal,
+        reached_end=source.reached_end,
+        dead_end=source.dead_end,
+    )
+    draft.emit(e.Forked(run))
+
+
+def without_children(wait: OpenWait) -> OpenWait:
+    """The wait, with the children that have not ended yet to be started."""
+    progress = wait.progress
+    missing = tuple(sorted([*progress.running(), *progress.missing]))
+    return attrs.evolve(
+        wait, progress=attrs.evolve(progress, started=progress.ended, missing=missing)
+    )
+
+
+def alone(run: Run) -> Run:
+    """The run as it can go on in a store that lacks its children."""
+    waits = {visit: without_children(wait) for visit, wait in run.waits.items()}
+    return attrs.evolve(run, waits=waits, detached={})

@@ -1,0 +1,55 @@
+"""What a flow's limits ask of a run before a worker may call its nodes.
+
+A run takes a ticket at each of its gates in turn, and waits at the first that is full. Once it has
+them all it is admitted. The ticket of a rate then counts for one period; any other counts until
+the run leaves its worker's hands.
+"""
+
+import hashlib
+from collections.abc import Iterable
+
+import attrs
+
+from stepwell.graph.graph import Graph
+from stepwell.machine.events import Retrying
+from stepwell.machine.moment import Moment
+from stepwell.machine.plan import due
+from stepwell.machine.run import Run
+from stepwell.values.text import canonical
+
+
+@attrs.frozen
+class Gate:
+    id: str
+    rule: str
+    capacity: int
+    period: int | None
+
+
+def needs_admission(graph: Graph, run: Run, now: int) -> bool:
+    """Whether the run has nodes due that its limits could hold back."""
+    return bool(graph.limits and not run.hindrances and due(run, now))
+
+
+def gates(graph: Graph, run: Run) -> list[Gate]:
+    """A rate counts the attempts of the first superstep, which for an activity are all."""
+    found = []
+    for rule in graph.limits:
+        if rule.period is None or run.is_beginning:
+            key = [rule.per_scope and run.scope, rule.key and rule.key(run.state)]
+            id = hashlib.sha256(canonical([graph.name, rule.name, key]).encode()).hexdigest()[:32]
+            found.append(Gate(id, rule.name, rule.capacity, rule.period))
+    return found
+
+
+def capacities(graphs: Iterable[Graph]) -> dict[str, dict[str, int]]:
+    """By flow and rule, for an earlier deploy's gates. Other gates of these flows are to open."""
+    rules: dict[str, dict[str, int]] = {}
+    for graph in graphs:
+        rules.setdefault(graph.name, {}).update({rule.name: rule.capacity for rule in graph.limits})
+    return rules
+
+
+def ends_admission(moment: Moment) -> bool:
+    """Even a retry with no pause must pass the gates again."""
+    return any(type(event) is Retrying for event in moment.events)

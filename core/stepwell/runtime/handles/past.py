@@ -1,0 +1,133 @@
+"""A handle's operations on its run's past: reading it, branching from it and going back to it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import attrs
+
+from stepwell.errors import CannotRetry, Compacted, InvalidArgument
+from stepwell.graph.graph import Graph
+from stepwell.limits import check_actor, check_count, check_reason
+from stepwell.machine import Moment, Run, decide
+from stepwell.machine.commands import Fork, Revive
+from stepwell.machine.events import Adopted, Started
+from stepwell.machine.retrying import check_retriable, setback
+from stepwell.machine.run import Origin
+from stepwell.machine.stored import load_events, load_run
+from stepwell.runtime.exports import Export, dump_export
+from stepwell.runtime.handles.base import BaseHandle, O, S
+from stepwell.runtime.handles.reads import state_of
+from stepwell.runtime.inputs import check_own_id
+from stepwell.runtime.results import writes_of
+from stepwell.runtime.starts import create
+from stepwell.runtime.store import Op, StoredMoment
+from stepwell.runtime.terms import StartOptions, terms_of
+
+H = TypeVar("H", bound=BaseHandle[Any, Any])
+
+
+def run_at(blank: Run, moments: Sequence[StoredMoment], revision: int) -> tuple[Run, int]:
+    """The run at `revision`, and the time of that moment."""
+    if check_count("a revision", revision) > moments[-1].revision:
+        raise InvalidArgument(f"run {blank.id!r} ends at revision {moments[-1].revision}")
+    kept = [moment for moment in moments if moment.revision <= revision]
+    if kept[-1].revision != revision:
+        raise Compacted(
+            f"the history of run {blank.id!r} has been compacted up to revision "
+            f"{moments[len(kept)].revision}; of those before it, only the first is left"
+        )
+    return load_run(blank, [(m.format, m.events) for m in kept], revision), kept[-1].at
+
+
+def _at(self: BaseHandle[S, O], revision: int) -> Op[tuple[Graph, Run, int]]:
+    check_count("a revision", revision)
+    yield from self._header()
+    moments = yield from self._store.moments(self.scope, self.id, 0, revision)
+    run, at = run_at(Run(self.scope, self.id), moments, revision)
+    return (yield from self._graph(run.fingerprint)), run, at
+
+
+def state_at(self: BaseHandle[S, O], revision: int) -> Op[S]:
+    """The state after a revision. Revision 1 has the input."""
+    graph, run, _ = yield from _at(self, revision)
+    return state_of(self, graph, run)
+
+
+def fork(
+    self: H,
+    revision: int,
+    writes: Mapping[Any, Any] | None,
+    id: str | None,
+    options: StartOptions,
+) -> Op[H]:
+    store = self._store
+    id = store.new_id() if id is None else check_own_id("a run's id", id)
+    if "at" in options or not isinstance(writes, Mapping | None):
+        raise InvalidArgument("fork takes a mapping as writes=, and no at=")
+    graph, source, at = yield from _at(self, revision)
+    now = yield from store.now()
+    inherited: StartOptions = {"priority": source.terms.priority, "labels": source.terms.labels}
+    terms = attrs.evolve(terms_of(inherited | options, now), origin=Origin(self.id, revision))
+    command = Fork(source, at, writes_of(graph, self._program, writes or {}), terms)
+    [created] = yield from create(store, graph, [decide(graph, Run(self.scope, id), command, now)])
+    handle = self._relative(id, self._program or self.flow)
+    handle.created = created
+    return handle
+
+
+def retry(
+    self: BaseHandle[S, O], reason: str | None = None, *, actor: str | None = None
+) -> Op[None]:
+    """Let a failed run go on from the superstep that failed. Committed nodes do not run again.
+
+    Its children that failed, or were cancelled for the failure, go on in the same way. Raises
+    `CannotRetry`, and changes nothing, if it or any of them has undone a node.
+    """
+    signed = check_reason(reason), check_actor(actor)
+    while True:
+        run = (yield from self._load()).run
+        check_retriable(run)
+        if (yield from self._store.revive((yield from _revivals(self, run, signed)))):
+            return
+
+
+def _revivals(
+    self: BaseHandle[S, O], root: Run, signed: tuple[str | None, str | None]
+) -> Op[list[tuple[Graph, Moment]]]:
+    store, runs, revivals = self._store, [root], []
+    now = yield from store.now()
+    for run in runs:
+        stored = yield from store.moments(self.scope, run.id, 0, run.revision)
+        history = [(m.at, load_events(m.format, m.events)) for m in stored]
+        found, children = setback(Run(self.scope, run.id), history, now), set()
+        loaded = yield from store.load(self.scope, list(found.suspects))
+        for (id, place), child in zip(found.suspects.items(), loaded, strict=True):
+            if child is None:
+                raise CannotRetry(f"its child {id!r} has been pruned; fork it instead")
+            if not child.run.ending:
+                check_retriable((yield from self._load()).run)  # Another caller has retried it.
+                raise CannotRetry(f"its child {id!r} has not ended")
+            if child.run.ending != "completed":
+                runs.append(child.run)
+                children.add(place)
+        graph = yield from self._graph(run.fingerprint)
+        revivals.append((graph, decide(graph, run, Revive(found.before, children, *signed), now)))
+    return revivals
+
+
+def export(self: BaseHandle[S, O]) -> Op[str]:
+    """The histories of the run and its descendants, as JSON text for `Runner.load`.
+
+    It holds all of their values.
+    """
+    yield from self._header()
+    ids, histories, graphs = [self.id], {}, {}
+    for id in ids:
+        histories[id] = moments = yield from self._store.moments(self.scope, id, 0, None)
+        events = [event for m in moments for event in load_events(m.format, m.events)]
+        for event in events:
+            named = event if isinstance(event, Started | Adopted) else getattr(event, "run", None)
+            if named:
+                graphs[named.fingerprint] = yield from self._graph(named.fingerprint)
+        ids += [child for child, _ in (yield from self._store.children(self.scope, id))]
+    return dump_export(Export(self.scope, graphs.values(), histories))

@@ -1,0 +1,215 @@
+-- Which runs a worker gets. See the notes on plans in the clients' functions, and on locks in the
+-- workers'.
+--
+-- A run that is due is `queued`. Timers and leases are kept apart until they run out, so that a
+-- claim looks only at scopes that have work, however many have runs parked.
+
+-- The versions of a worker's flows that no live worker holds. Only the newest worker that has a
+-- flow gets them, so that an older one cannot suspend a run that the newer could adopt.
+create function orphaned_versions(p_worker bigint) returns setof text
+language plpgsql stable set search_path from current as $$
+begin
+    return query
+    with held as materialized (
+        select w.id, w.started_at, f.name, f.fingerprint
+        from workers w join flows f on f.fingerprint = any (w.fingerprints)
+        where w.expires_at > clock_timestamp()
+    ), newest as (
+        select distinct on (name) name, id from held order by name, started_at desc
+    )
+    select f.fingerprint from flows f join newest using (name)
+    where newest.id = p_worker and f.fingerprint not in (select fingerprint from held);
+end $$;
+
+-- Makes due the runs that no code fitted, unless this worker has had them examined.
+create function wake_mismatched(p_worker bigint, p_fingerprints text[]) returns void
+language plpgsql set search_path from current set jit = off set enable_seqscan = off
+set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
+begin
+    update runs set examined_by = p_worker,
+        wake_at = case when claim is null then clock_timestamp() else wake_at end
+    where ctid = any (array(
+        select r.ctid
+        from unnest(p_fingerprints) f,
+            (values (0, p_worker - 1), (p_worker + 1, 9223372036854775807)) others (low, high),
+            lateral (
+                select ctid from runs
+                where fingerprint = f and examined_by between others.low and others.high
+                order by examined_by limit 1000 for no key update skip locked
+            ) r
+    ));
+end $$;
+
+-- Wakes the runs whose senders could not.
+create function sweep_inbox() returns void
+language plpgsql set search_path from current set jit = off set enable_seqscan = off
+set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
+declare
+    v_run record;
+begin
+    for v_run in
+        select distinct * from (select scope, run_id from inbox where not woken order by at) i
+    loop
+        if wake_run(v_run.scope, v_run.run_id) then
+            -- Not `not woken`, which would let the plan use the index on all unwoken messages.
+            update inbox set woken = true
+            where (scope, run_id) = (v_run.scope, v_run.run_id) and woken::integer = 0;
+        elsif not exists (select from runs where (scope, id) = (v_run.scope, v_run.run_id)) then
+            -- It was pruned while the sender's transaction was open, and its id may be used again.
+            delete from inbox where (scope, run_id) = (v_run.scope, v_run.run_id)
+                and not exists (select from runs where (scope, id) = (v_run.scope, v_run.run_id));
+            delete from receipts where (scope, run_id) = (v_run.scope, v_run.run_id)
+                and not exists (select from runs where (scope, id) = (v_run.scope, v_run.run_id));
+        end if;
+    end loop;
+end $$;
+
+-- Queues the runs whose timers or leases have run out. Returns whether there may be more.
+create function queue_due(p_fingerprints text[], p_own bigint[], p_now timestamptz) returns boolean
+language plpgsql set search_path from current set jit = off set enable_seqscan = off
+set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
+declare
+    v_most constant integer := 2000;
+    v_rows tid[];
+begin
+    v_rows := array(
+        select due.ctid from unnest(p_fingerprints) f, lateral (
+            select ctid from runs
+            where fingerprint = f and not queued and wake_at <= p_now
+                and (claim is null or claim <> all (p_own))
+            order by wake_at limit v_most for no key update skip locked
+        ) due
+    );
+    if v_rows <> '{}' then
+        update runs set queued = true, status = case when holds is null then 'ready' else status end
+        where ctid = any (v_rows);
+    end if;
+    return cardinality(v_rows) >= v_most;
+end $$;
+
+-- The first queued run after a scope, for each fingerprint. It is inlined into its callers.
+create function queue_heads(p_fingerprints text[], p_after text)
+returns table (fingerprint text, scope text, wake_at timestamptz) language sql stable as $$
+    select f, head.* from unnest(p_fingerprints) f, lateral (
+        select scope, wake_at from runs where queued and fingerprint = f and scope > p_after
+        order by scope, priority desc, queues_last, wake_at limit 1
+    ) head
+$$;
+
+-- Up to `p_limit` scopes that have queued runs, in a ring from the one after `p_turn`.
+create function scopes_in_turn(p_fingerprints text[], p_turn text, p_limit integer) returns text[]
+language plpgsql stable set search_path from current set jit = off set enable_seqscan = off
+set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
+declare
+    v_scopes text[] := '{}';
+    v_scope text := p_turn;
+    v_wrapped boolean := false;
+begin
+    while cardinality(v_scopes) < p_limit loop
+        select min(scope collate "C") into v_scope from queue_heads(p_fingerprints, v_scope);
+        exit when v_scope = v_scopes[1] or (v_scope is null and v_wrapped);
+        if v_scope is null then
+            v_scope := '';
+            v_wrapped := true;
+        else
+            v_scopes := v_scopes || v_scope;
+        end if;
+    end loop;
+    return v_scopes;
+end $$;
+
+-- Shares `p_limit` claims evenly among scopes, whose turn is after `p_turn`. Within a scope the
+-- order is by priority, then runs under way before the others, then longest due first.
+--
+-- `p_own` are the caller's claims, which it must not take from itself. `p_limited` are its flows
+-- that may have tickets. With `p_worker`, it also takes runs of orphaned versions.
+create function claim_runs(
+    p_epoch uuid, p_fingerprints json, p_lease bigint, p_limit integer, p_own bigint[],
+    p_turn text, p_limited json, p_sweep boolean, p_worker bigint
+) returns json language plpgsql set search_path from current set jit = off set enable_seqscan = off
+set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
+declare
+    v_fingerprints text[] := array(select json_array_elements_text(p_fingerprints));
+    v_flows text[] := array(select json_array_elements_text(p_limited));
+    v_queued text[];
+    v_scopes text[];
+    v_now timestamptz;
+    v_runs json[] := '{}';
+    v_room integer := p_limit;
+    v_stopped json;
+    v_more boolean;
+    v_called boolean := false;
+    v_timer timestamptz;
+begin
+    perform check_epoch(p_epoch);
+    if p_sweep then
+        perform sweep_inbox();
+        select json_agg(json_build_array(scope, run_id)) into v_stopped from (
+            select scope, run_id from inbox where not woken and kind = 'stop' order by at limit 500
+        ) stops;
+    end if;
+    if p_worker is not null then
+        v_fingerprints := v_fingerprints || array(select orphaned_versions(p_worker));
+        perform wake_mismatched(p_worker, v_fingerprints);
+    end if;
+    if v_flows <> '{}' and next_ticket(v_flows) <= clock_timestamp() then
+        v_called := pg_try_advisory_xact_lock(gates_lock()) and attend_tickets(v_flows);
+    end if;
+    v_now := clock_timestamp();
+    v_more := queue_due(v_fingerprints, p_own, v_now);
+
+    v_queued := array(select fingerprint from queue_heads(v_fingerprints, ''));
+    v_scopes := case when v_queued <> '{}' then scopes_in_turn(v_queued, p_turn, p_limit) end;
+    p_turn := coalesce(v_scopes[cardinality(v_scopes)], p_turn);
+    -- Again for the scopes that used their share, if others did not.
+    while v_room > 0 and v_scopes <> '{}' loop
+        with shares as materialized (
+            select s.scope, v_room / cardinality(v_scopes)
+                + (s.n <= v_room % cardinality(v_scopes))::integer as share
+            from unnest(v_scopes) with ordinality s (scope, n)
+        ), picked as materialized (
+            select s.*, best.* from shares s, lateral (
+                select lane.* from unnest(v_queued) f, lateral (
+                    select ctid as row, claim is not null as inherited, priority, queues_last, wake_at
+                    from runs
+                    where queued and fingerprint = f and scope = s.scope
+                        and (claim is null or claim <> all (p_own))
+                    order by priority desc, queues_last, wake_at limit s.share
+                    for no key update skip locked
+                ) lane
+                order by priority desc, queues_last, wake_at limit s.share
+            ) best
+        ), claimed as (
+            -- A token for each run, made here, so that a repeat after a lost reply shares none.
+            update runs r set claim = 1 + (random() * 2 ^ 62)::bigint,
+                wake_at = v_now + p_lease * interval '1 microsecond',
+                queued = false, queues_last = false,
+                status = case when holds is null then 'running' else status end
+            from picked p where r.ctid = p.row
+            returning p.scope, p.share, p.priority, p.queues_last, p.wake_at, json_build_array(
+                r.scope, id, fingerprint, p.inherited, micros(created_at), claim, emitted
+            ) as run
+        )
+        select v_runs || array(
+            select run from claimed order by priority desc, queues_last, wake_at
+        ), array(select scope from claimed group by scope, share having count(*) = share)
+        into v_runs, v_scopes;
+        v_room := p_limit - cardinality(v_runs);
+    end loop;
+
+    select min(timer.wake_at) into v_timer from unnest(v_fingerprints) f, lateral (
+        select wake_at from runs where fingerprint = f and not queued and wake_at is not null
+        order by wake_at limit 1
+    ) timer;
+    if v_flows <> '{}' then
+        v_timer := least(v_timer, next_ticket(v_flows));
+    end if;
+    return json_build_object(
+        'now', micros(clock_timestamp()), 'runs', v_runs, 'turn', p_turn, 'stopped', v_stopped,
+        'more', v_more, 'called', v_called,
+        -- When there is next something to claim. In the past, if there is a backlog.
+        'due', micros(least(v_timer, (
+            select min(least(wake_at, v_now)) from queue_heads(v_queued, '')
+        )))
+    );
+end $$;
