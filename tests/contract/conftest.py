@@ -5,14 +5,14 @@ import inspect
 
 import pytest
 
-from stepwell import AsyncHandle, AsyncReceiver, AsyncStream
+from stepwell import AsyncHandle, AsyncReceiver, AsyncScheduleHandle, AsyncStream
 from stepwell.testing import Runner
 from stepwell_postgres import AsyncClient
 from stepwell_postgres.io.loop_thread import LoopThread
 
 
 class InProcess:
-    def open(self, *flows, resources=None, poll=None):
+    def open(self, *flows, resources=None, poll=None, concurrency=None):
         self._runner = Runner(flows, resources=resources)
         return self._runner
 
@@ -44,9 +44,9 @@ class OnPostgres(InProcess):
     def __init__(self, db):
         self._db, self.reach = db, db.reach
 
-    def open(self, *flows, resources=None, poll=600):
+    def open(self, *flows, resources=None, poll=600, concurrency=100):
         # With no poll to fall back on, a lost wake-up shows.
-        self._options = {"resources": resources, "poll": poll}
+        self._options = {"resources": resources, "poll": poll, "concurrency": concurrency}
         self._worker = self._db.worker(flows, **self._options)
         client = self._client()
         self._start()
@@ -96,7 +96,9 @@ class Awaited:
             return [self._wrap(item) for item in value]
         return (
             Awaited(value, self._thread)
-            if isinstance(value, AsyncHandle | AsyncClient | AsyncStream | AsyncReceiver)
+            if isinstance(
+                value, AsyncHandle | AsyncClient | AsyncStream | AsyncReceiver | AsyncScheduleHandle
+            )
             else value
         )
 

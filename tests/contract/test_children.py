@@ -58,7 +58,7 @@ async def shout(text: str, ctx) -> str:
 
 def gated(output=F.n):
     """A sub-flow that waits for a number."""
-    flow = line(lambda state: Wait("go"), name="gated", limits={"output": output})
+    flow = line(lambda state: Wait("go"), name="gated", settings={"output": output})
     flow.signal("go", into=F.n)
     return flow
 
@@ -202,7 +202,7 @@ def test_a_call_that_cannot_work_fails_its_node_before_any_child_starts(world):
         "the limit is 1,000": Map(square, range(10**9)),
     }
     asked = list(cases.values())
-    flow = line(lambda state: asked[state.size], state=Job, limits={"max_bytes": 1000})
+    flow = line(lambda state: asked[state.size], state=Job, settings={"max_bytes": 1000})
     client = world.open(flow, square, shout, make_id)
     for size, text in enumerate(cases):
         run = client.start(flow, Job(size))

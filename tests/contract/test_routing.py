@@ -26,7 +26,7 @@ def test_a_chain_commits_one_moment_for_each_step(world):
 
 
 def test_output_picks_one_field(world):
-    flow = line(lambda state: {F.text: "done"}, limits={"output": F.text})
+    flow = line(lambda state: {F.text: "done"}, settings={"output": F.text})
     assert result(world.open(flow).start(flow, State())) == "done"
 
 
@@ -176,7 +176,7 @@ def test_different_writes_to_a_plain_field_fail_the_run(world, other, conflict):
 
 @pytest.mark.parametrize("returned", [{"total": 1}, Sleep(0, writes={"total": 1})])
 def test_a_loop_without_a_real_wait_stops_at_max_steps(world, returned):
-    flow = line(lambda state: returned, limits={"max_steps": 5})
+    flow = line(lambda state: returned, settings={"max_steps": 5})
     flow.edge("n1", "n1")
     run = world.open(flow).start(flow, State())
     assert failure(run).code == "max_steps"
@@ -184,7 +184,7 @@ def test_a_loop_without_a_real_wait_stops_at_max_steps(world, returned):
 
 
 def test_a_real_wait_resets_the_count_of_steps(world):
-    flow = line(lambda state: Sleep(0.001, writes={"total": 1}), limits={"max_steps": 2})
+    flow = line(lambda state: Sleep(0.001, writes={"total": 1}), settings={"max_steps": 2})
     flow.edge("n1", "n1", when=F.total < 6)
     flow.edge("n1", END, otherwise=True)
     assert result(world.open(flow).start(flow, State())).total == 6

@@ -83,7 +83,7 @@ def inbox_loop(laps, **limits):
     flow = line(
         lambda state: Wait("item"),
         lambda state: {"trail": [state.text], "total": 1},
-        limits=limits,
+        settings=limits,
     )
     flow.signal("item", into=F.text)
     flow.edge("n2", "n1", when=F.total < laps)

@@ -196,7 +196,7 @@ def test_an_endless_run_makes_room_for_others(db):
     done = threading.Event()
     flow = line(
         lambda state: done.set() if state.n else {"flag": done.is_set()},
-        limits={"max_steps": 10**9},
+        settings={"max_steps": 10**9},
     )
     flow.edge("n1", "n1", when=~F.flag & (F.n == 0))
     flow.edge("n1", END, otherwise=True)

@@ -64,7 +64,7 @@ def test_200_cancels_at_random_instants_in_endless_loops(db):
     async def spin(state):
         return Map(napper, [State()] * 2, timeout=0.005) if state.flag else None
 
-    flow = line(spin, limits={"max_steps": 10**9})
+    flow = line(spin, settings={"max_steps": 10**9})
     flow.edge("n1", "n1"), flow.edge("n1", "n1", on="timeout")
     db.serve([flow, napper]), db.serve([flow, napper])
     client = db.client()

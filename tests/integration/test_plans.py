@@ -1,10 +1,11 @@
 """The work of the hot statements, counted in pages, on plans that were made for empty tables."""
 
-import json
+from typing import get_args
 
 import psycopg
 import pytest
 
+from stepwell.runtime.search import Status
 from stepwell.values.text import dumps
 from stepwell_postgres import migrate
 from tests.support.database import Database
@@ -20,6 +21,8 @@ class Session:
         self.connection = db.enter_context(psycopg.connect(url or db.url, **options))
         self.epoch = db.value("select epoch from store")
         self.laps = 0
+        digest = "encode(sha256('{}'), 'hex')"
+        db.sql(f"insert into flows values ({digest}, 'f', '{{}}', '{{}}')")
 
     def pages(self, function, *params):
         marks = ", ".join(["%s"] * len(params))
@@ -30,18 +33,26 @@ class Session:
     def lap(self, count=10):
         """Take `count` new runs through their whole lives, and give the pages of each call."""
         self.laps += 1
+        [self.began] = self.connection.execute("select micros(clock_timestamp())").fetchone()
         epoch, events = self.epoch, "\n".join(["[]"] * count)
         ids = [f"{self.laps}-{n}" for n in range(count)]
 
         def batch(**keys):
             return dumps([{"scope": "s", "id": id, "token": 1} | keys for id in ids])
 
-        started = batch(flow="f", fingerprint="f", status="ready")
-        signal = ("f", 100, "id", 1, "digest", "signal", "name", "1")
+        started = batch(flow="f", fingerprint="f", wake=0, labels={"a": "b"})
+        signal = ("f", 100, "id", True, 1, "digest", "signal", "name", "1")
         child = {"id": f"~{ids[0]}", "flow": "g", "fingerprint": "g", "ancestors": ids[:1]}
         deliveries = [
             {"entry": 1, "scope": "s"} | d for d in (child, {"id": ids[1], "kind": "child"})
         ]
+        gate = {"id": "g", "rule": "r", "capacity": count}
+        schedule = ("s", ids[0], None, 1, "f", 2**52, False, ids[0], "{}", 1, None, None)
+        statuses, far = dumps(get_args(Status)), 2**55
+
+        def find(flow=None, statuses=statuses, parent=None, top=False, labels="{}"):
+            return "find_runs", epoch, "s", flow, statuses, 0, far, "", parent, top, labels, 10
+
         family = dumps(deliveries), "[]\n{}"
         marks = [
             {"kind": kind, "scope": "s", "name": name, "after": 1, "position": 2}
@@ -51,7 +62,8 @@ class Session:
         calls = {
             "start": ("start_runs", epoch, "s", 1, started, events),
             "start again": ("start_runs", epoch, "s", 1, started, events),
-            "claim": ("claim_runs", epoch, json.dumps(["f"]), 10**9, count, "{}", True, 1),
+            "claim": ("claim_runs", epoch, '["f"]', 10**9, count, "{}", "", '["f"]', True, 1),
+            "gates": ("pass_gates", epoch, batch(revision=1, flow="f", gates=[gate])),
             "signal": ("send_message", epoch, "s", ids[0], *signal),
             "load": ("load_runs", epoch, None, batch(after=0), 1, 1000),
             "renew": ("renew_claims", epoch, 1, 10**9, batch()),
@@ -69,7 +81,7 @@ class Session:
                 epoch,
                 1,
                 10**9,
-                batch(revision=2, ended=True),
+                batch(revision=2, ended=True, status="completed"),
                 events,
                 None,
                 None,
@@ -85,28 +97,54 @@ class Session:
             "feed": ("read_feed", epoch, "s", 2, "", 0, 10),
             "marks": ("check_marks", epoch, dumps(marks)),
             "history": ("read_moments", epoch, "s", ids[0], 0, 10),
+            "snapshot": ("save_snapshot", epoch, "s", ids[0], 0, 1, 1, "{}"),
+            "schedule": ("save_schedule", epoch, *schedule),
+            "schedules": ("next_schedules", epoch, '["f"]'),
+            "list": find(),
+            "list a flow": find("f", top=True),
+            "list a rare status": find(statuses='["failed"]'),
+            "list a label": find(labels='{"a": "b"}'),
+            "list children": find(parent=ids[0]),
+            "lengthy": ("read_lengthy", epoch, None, far, "", ""),
+            "compact": ("compact_run", epoch, "s", ids[0], 0, 2, 1, "[]"),
+            "trim": ("trim_run", epoch, "s", ids[0], 0, 0, False),
+            "trim a stream": ("trim_stream", "s", "t", far, far, False),
+            "prune": ("prune_runs", epoch, None, far, False, self.began, "", "", False),
         }
         pages = {}
         for name, call in calls.items():
             pages[name] = self.pages(*call)
             if name == "claim":
                 self.connection.execute("update runs set claim = 1 where id = any(%s)", [ids])
-        ended = "select count(*) from runs where id = any(%s) and revision = 3"
-        assert self.connection.execute(ended, [ids]).fetchone() == (count,)
+        # All have ended and are pruned, but for the one whose child is unfinished.
+        left = self.connection.execute("select revision from runs where id = any(%s)", [ids])
+        assert left.fetchall() == [(3,)]
         return pages
 
 
 def fill(db):
-    """Finished runs, parked runs, and due runs of a flow that this worker does not serve."""
+    """Runs that are finished, parked, held by a limit, or due but of a flow that is not served."""
     db.sql(
-        "insert into runs (scope, id, revision, created_at, status, flow, fingerprint, wake_at) "
-        "select 's', 'old' || n, 1, now(), '', 'f', (array['f', 'f', 'other'])[n %% 3 + 1], "
-        "(array[null, now() + '1 day', now()])[n %% 3 + 1] from generate_series(1, %s) n",
+        "insert into runs (scope, id, revision, created_at, status, flow, fingerprint, wake_at, "
+        "queued, ended_at, root, parent, labels) "
+        "select case when n %% 5 = 1 then 'scope' || n else 's' end, 'old' || n, 1, now(), "
+        "(array['completed', 'waiting', 'ready', 'waiting', 'completed'])[n %% 5 + 1], 'f', "
+        "case when n %% 5 = 2 then 'other' else 'f' end, "
+        "(array[null, now() + '1 day', now()])[n %% 5 + 1], n %% 5 = 2, "
+        "case when n %% 5 in (0, 4) then now() end, case when n %% 5 = 4 then 'old5' end, "
+        "case when n %% 5 = 4 then 'old5' end, '{\"a\": \"b\"}' from generate_series(1, %s) n",
         RUNS,
     )
     old = "from runs where id like 'old%'"
     db.sql(f"insert into moments select scope, id, 1, now(), 0, 1, '[]', 1 {old}")
     db.sql(f"insert into snapshots select scope, id, 1, 1, '{{}}' {old}")
+    db.sql(f"insert into labels select scope, label_digest('a', 'b'), created_at, id {old}")
+    db.sql(f"insert into gates select id, 'f', '', 1, 1 {old}")
+    db.sql(
+        "insert into tickets (scope, run_id, gate, flow, since) "
+        f"select scope, id, case when ended_at is null then id else 'full' end, 'f', now() {old}"
+    )
+    db.sql(f"insert into schedules select scope, id, 1, 'f', 'infinity', false, null, '1' {old}")
     db.sql(f"insert into streams select scope, id {old}")
     db.sql(f"insert into stream_items select scope, id, 1, now(), 1, '1' {old}")
     db.sql(
@@ -125,6 +163,7 @@ def test_plans_made_on_empty_tables_still_use_the_keys(secured, roles, role, ana
     db = secured
     if role == "owner":
         migrate(db.url, schema=db.schema, force_rls=False)
+    db.admin().grant("worker", worker=True, prune=True)
     tables = [
         "runs",
         "moments",
@@ -134,6 +173,10 @@ def test_plans_made_on_empty_tables_still_use_the_keys(secured, roles, role, ana
         "streams",
         "stream_items",
         "stream_queue",
+        "labels",
+        "gates",
+        "tickets",
+        "schedules",
     ]
     for table in tables:
         db.sql(f"alter table {table} set (autovacuum_enabled = false)")

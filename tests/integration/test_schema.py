@@ -56,7 +56,7 @@ def test_an_outdated_schema_is_brought_up_to_date(empty, monkeypatch):
     [
         ("insert into stepwell_migrations values ('9999.sql', '', '{}')", SchemaTooNew, "upgrade"),
         ("update stepwell_migrations set checksum = 'x'", SchemaAltered, "another 0001"),
-        ("drop index runs_due", SchemaAltered, "index runs_due"),
+        ("drop index runs_queue", SchemaAltered, "index runs_queue"),
         ("alter table runs drop column unread", SchemaAltered, "column runs.unread"),
         (
             "create or replace function check_epoch(p_epoch uuid) returns void language sql as ''",

@@ -28,9 +28,9 @@ def marks(flow, *names):
         flow.node(lambda state, ctx: {"trail": [ctx.node]}, name=name)
 
 
-def line(*functions, state=State, name="flow", limits=None, **options):
+def line(*functions, state=State, name="flow", settings=None, **options):
     """A flow that runs the functions in turn, as the nodes n1, n2 and so on."""
-    flow = Flow(name, state, **limits or {})
+    flow = Flow(name, state, **settings or {})
     nodes = [flow.node(f, name=f"n{i}", **options) for i, f in enumerate(functions, start=1)]
     flow.chain(START, *nodes)
     return flow

@@ -47,8 +47,11 @@ def spawn_worker(db, module, ledger, url=None, **options):
 if __name__ == "__main__":
     import importlib
 
-    from stepwell_postgres import Worker
+    from stepwell_postgres import Retention, Worker
 
     module, directory, options = sys.argv[1:]
     flows = importlib.import_module(module).FLOWS
-    Worker(flows=flows, resources=Ledger(directory), **json.loads(options)).run()
+    options = json.loads(options)
+    if "retention" in options:
+        options["retention"] = Retention(**options["retention"])
+    Worker(flows=flows, resources=Ledger(directory), **options).run()

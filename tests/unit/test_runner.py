@@ -154,7 +154,7 @@ def test_stubs_replace_activities_called_flows_and_undo_functions():
     def refund(state):
         raise AssertionError
 
-    sub, undone = line(boom, name="sub", limits={"output": F.total}), []
+    sub, undone = line(boom, name="sub", settings={"output": F.total}), []
     flow = Flow("flow", State)
     pay = flow.node(lambda state: Call(charge, 5, into=F.text), name="pay", undo=refund)
     flow.chain(START, pay, flow.node(lambda s: Call(sub, s, into=F.n), name="sub"), flow.node(boom))

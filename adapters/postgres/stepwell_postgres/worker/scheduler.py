@@ -41,11 +41,12 @@ class Scheduler:
                 await asyncio.wait_for(self._changed.wait(), pause)
 
     async def start_due(self) -> float:
-        """Returns the seconds until it should look again."""
+        """Take the ticks that are due when it begins. Returns the seconds until the next."""
+        began = 0
         query = call("next_schedules", self._store.identity.epoch, self._flows)
         while rows := await self._driver.reply_to(query):
             now, wake, *_ = rows[0]
-            if wake > now:
+            if wake > (began := began or now):
                 return min(float(wake - now) / SECOND, self._options.poll)
             for _, _, scope, name, token, text, busy in rows:
                 if text:
