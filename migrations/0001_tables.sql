@@ -161,7 +161,9 @@ create table evidence (
     at timestamptz not null,
     node text not null,
     result json not null,
-    primary key (scope, run_id, visit, attempt)
+    -- A retried run counts its attempts anew.
+    permit bigint not null default 0,
+    primary key (scope, run_id, visit, attempt, permit)
 );
 
 create table streams (

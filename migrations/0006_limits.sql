@@ -135,6 +135,7 @@ declare
     v_gate record;
     v_granted boolean;
     v_room boolean;
+    v_reached text[];
     v_mail boolean;
 begin
     perform check_epoch(p_epoch);
@@ -155,12 +156,9 @@ begin
         elsif v_run.claim is distinct from v_entry.token or v_run.revision <> v_entry.revision then
             return next case when v_run.claim = v_entry.token then 'revision' else 'claim' end;
             continue;
-        elsif v_run.ticketed then
-            perform give_back_tickets(v_entry.scope, v_entry.id, array(
-                select g ->> 'id' from json_array_elements(v_entry.gates) g
-            ));
         end if;
 
+        v_reached := '{}';
         v_granted := true;
         for v_gate in
             select * from json_to_recordset(v_entry.gates) as (id text, rule text, capacity integer)
@@ -183,8 +181,12 @@ begin
                 );
                 update gates set taken = taken + 1 where v_granted and id = v_gate.id;
             end if;
+            v_reached := v_reached || v_gate.id;
             exit when not v_granted;
         end loop;
+        if v_run.ticketed then
+            perform give_back_tickets(v_entry.scope, v_entry.id, v_reached);
+        end if;
 
         if v_granted then
             for v_gate in

@@ -8,7 +8,7 @@ create table schedules (
     wake_at timestamptz,
     -- By a change of the epoch: a restored store may have forgotten ticks.
     held boolean not null,
-    last_run text collate "C",
+    last_runs json,
     schedule json not null,
     primary key (scope, name)
 );
@@ -28,7 +28,7 @@ end $$;
 -- or before a lost reply.
 create function save_schedule(
     p_epoch uuid, p_scope text, p_name text, p_old bigint, p_token bigint, p_flow text,
-    p_wake bigint, p_held boolean, p_last_run text, p_schedule json,
+    p_wake bigint, p_held boolean, p_last_runs json, p_schedule json,
     p_format integer, p_batch json, p_events text
 ) returns boolean language plpgsql set search_path from current set jit = off
 set enable_seqscan = off as $$
@@ -36,11 +36,11 @@ begin
     perform enter_scope(p_epoch, p_scope, true);
     if p_old is null then
         insert into schedules
-        values (p_scope, p_name, p_token, p_flow, instant(p_wake), p_held, p_last_run, p_schedule)
+        values (p_scope, p_name, p_token, p_flow, instant(p_wake), p_held, p_last_runs, p_schedule)
         on conflict do nothing;
     else
         update schedules set token = p_token, flow = p_flow, wake_at = instant(p_wake),
-            held = p_held, last_run = p_last_run, schedule = p_schedule
+            held = p_held, last_runs = p_last_runs, schedule = p_schedule
         where (scope, name, token) = (p_scope, p_name, p_old);
     end if;
     if not found then
@@ -73,8 +73,9 @@ begin
     select micros(v_now), micros(s.wake_at), s.scope, s.name, s.token,
         case when s.wake_at <= v_now then s.schedule::text end,
         s.wake_at <= v_now and exists (
-            select from runs r where (r.scope, r.id) = (s.scope, s.last_run) and r.ended_at is null
-            offset 0
+            select from json_array_elements_text(s.last_runs) last, lateral (
+                select r.ended_at from runs r where (r.scope, r.id) = (s.scope, last) offset 0
+            ) r where r.ended_at is null
         )
     from json_array_elements_text(p_flows) f, lateral (
         select * from schedules s

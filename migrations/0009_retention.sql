@@ -55,10 +55,10 @@ begin
 end $$;
 
 -- Removes families whose root ended before `p_before`, after a place in the order of their ends.
--- A root goes last: `halfway` says that the next one has lost only some of its descendants.
+-- A root goes last: `halfway` is the scope and id of one that has lost only some descendants.
 create function prune_runs(
     p_epoch uuid, p_scope text, p_before bigint, p_dry boolean,
-    inout last_end bigint, inout last_scope text, inout last_id text, inout halfway boolean,
+    inout last_end bigint, inout last_scope text, inout last_id text, inout halfway text,
     out runs bigint, out moments bigint, out more boolean
 ) language plpgsql set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set enable_sort = off set plan_cache_mode = force_generic_plan as $$
@@ -66,6 +66,7 @@ declare
     v_most constant integer := 500;
     v_root record;
     v_family record;
+    v_whole boolean;
     v_scopes text[] := '{}';
     v_ids text[] := '{}';
 begin
@@ -87,7 +88,7 @@ begin
             where not p_dry and (r.scope, r.id) = (v_root.scope, v_root.id)
                 and r.ended_at - v_root.ended_at = '0'
             for update skip locked;
-            if (found or p_dry) and (halfway or not exists (
+            if (found or p_dry) and (halfway = concat(v_root.scope, E'\n', v_root.id) or not exists (
                 select from runs r where (r.scope, r.root) = (v_root.scope, v_root.id) and r.ended_at is null
             )) then
                 select count(*), coalesce(sum(kept), 0) as kept,
@@ -98,16 +99,16 @@ begin
                         and r.ended_at is not null
                     limit case when not p_dry then v_most end
                 ) family;
-                halfway := v_family.count = v_most and not p_dry;
-                v_ids := v_ids || v_family.ids || case when not halfway then array[v_root.id] end;
+                v_whole := p_dry or v_family.count < v_most;
+                halfway := case when not v_whole then concat(v_root.scope, E'\n', v_root.id) end;
+                v_ids := v_ids || v_family.ids || case when v_whole then array[v_root.id] end;
                 v_scopes := v_scopes
                     || array_fill(v_root.scope, array[cardinality(v_ids) - cardinality(v_scopes)]);
-                runs := runs + v_family.count + (not halfway)::integer;
-                moments := moments + v_family.kept + case when halfway then 0 else v_root.kept end;
-                exit when halfway;
+                runs := runs + v_family.count + v_whole::integer;
+                moments := moments + v_family.kept + v_whole::integer * v_root.kept;
+                exit when not v_whole;
             end if;
         end if;
-        halfway := false;
         last_end := micros(v_root.ended_at);
         last_scope := v_root.scope;
         last_id := v_root.id;

@@ -5,22 +5,17 @@ import os
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import settings
 
 from stepwell_postgres import local_database, migrate
 from stepwell_postgres.local.server import Server
 from tests.support.database import Database
+from tests.support.examples import examples
 from tests.support.processes import Ledger
 from tests.support.proxy import Proxy
 from tests.support.roles import Roles
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=[HealthCheck.too_slow],
-)
+settings.register_profile("seeded", examples(100))
 settings.load_profile("seeded")
 
 

@@ -1,14 +1,15 @@
 """Limits on concurrency and rate."""
 
 import collections
+import threading
 from datetime import timedelta
 
 import attrs
 import pytest
 
-from stepwell import Limit, Map, Retry, Wait, activity, errors, refs
+from stepwell import START, Flow, Limit, Map, Retry, Wait, activity, errors, refs
 from stepwell.testing import Runner
-from tests.support.flows import F, State, failure, line, result
+from tests.support.flows import F, State, boom, failure, line, result
 from tests.support.waiting import parked, reaching, until
 
 DAILY = Limit(rate=1, per=timedelta(days=1))
@@ -160,3 +161,45 @@ def test_bad_limits_are_refused_and_good_ones_are_no_part_of_the_version():
         with pytest.raises(errors.InvalidFlow, match="the key of a limit"):
             limited(repr, limits=Limit(rate=1, key=key)).compile()
     assert limited(repr, limits=DAILY).fingerprint == line(repr).fingerprint
+
+
+def test_runs_that_wait_for_a_rate_keep_no_slot_from_one_under_way(world):
+    steps = lambda state: Wait("go"), lambda state: None
+    flow = limited(*steps, limits=attrs.evolve(DAILY, concurrency=1))
+    flow.signal("go")
+    client = world.open(flow)
+    reaching(first := client.start(flow, State()), "waiting")
+    reaching(client.start(flow, State()), "waiting")
+    first.signal("go")
+    result(first)
+
+
+def test_a_key_that_a_node_writes_counts_from_then_on(world):
+    gauge = Gauge()
+    steps = lambda state: {"text": "ann"}, gauge.enter, lambda state: None, gauge.leave
+    flow = limited(*steps, limits=Limit(concurrency=1, key=F.text), effect="once")
+    for run in world.open(flow).start_many(flow, [State(text=str(n)) for n in range(8)]):
+        result(run)
+    assert gauge.most["ann"] == 1
+
+
+def test_a_retry_beside_a_running_sibling_still_needs_the_rate(db):
+    attempts, finish = [], threading.Event()
+    flow = Flow("flow", State, limits=DAILY)
+    flow.node(lambda state: attempts.append(1) or boom(state), name="a", retry=Retry(5, delay=0))
+    flow.node(lambda state: finish.wait(30) and None, name="b")
+    flow.edge(START, ["a", "b"])
+    db.serve([flow])
+    run = db.client().start(flow, State())
+    until(lambda: run.describe().revision > 1)
+    finish.set()
+    assert (reaching(run, "waiting").waits[0].kind, attempts) == ("limit", [1])
+
+
+def test_scopes_take_turns_at_a_shared_rate():
+    order = []
+    runner = Runner([flow := limited(lambda s, ctx: order.append(ctx.scope), limits=DAILY)])
+    for scope, count in [("a", 5), ("b", 2)]:
+        runner.scoped(scope).start_many(flow, [State()] * count)
+    runner.advance(timedelta(days=9))
+    assert "".join(order) == "aababaa"

@@ -1,6 +1,7 @@
 """`state_at`, `fork`, `retry`, and `export` into a `Runner`."""
 
 import collections
+import threading
 from datetime import timedelta
 
 import pytest
@@ -316,3 +317,58 @@ def test_a_family_that_is_exported_midway_goes_on_at_any_point():
 def test_what_is_not_an_export_is_refused(text):
     with pytest.raises(errors.DecodeError):
         Runner([]).load("flow", text)
+
+
+def test_a_fork_calls_a_failed_child_anew_unless_an_undo_would_reach_its_sources(world):
+    calls = Calls(1)
+
+    @activity
+    def book(n: int, ctx) -> None:
+        calls.hit(n, ctx)
+
+    slow = line(lambda state: Wait("never"), name="slow")
+    slow.signal("never")
+
+    def node(state):
+        return All([Call(slow, State()), Call(book, 0), Call(book, 1)])
+
+    plain, saga = line(node), line(node, name="saga", undo=lambda state: None)
+    client = world.open(plain, saga, book, slow)
+    runs = [client.start(flow, State()) for flow in (plain, saga)]
+    for run in runs:
+        until(lambda run=run: [w.children.running for w in run.describe().waits] == [1])
+    calls.broken.clear()
+    fork = runs[0].fork(runs[0].describe().revision)
+    until(lambda: [w.children.completed for w in fork.describe().waits] == [2])
+    assert (calls[0], calls[1], fork.describe().waits[0].children.failed) == (2, 3, 0)
+    with pytest.raises(errors.CannotFork, match="undo"):
+        runs[1].fork(runs[1].describe().revision)
+
+
+def test_a_fork_keeps_the_time_that_its_source_was_scheduled_for():
+    runner = Runner([flow := line(lambda state, ctx: {"text": str(ctx.scheduled_at)})])
+    run = runner.start(flow, State(), at=10)
+    assert result(run) == result(run.fork(1))
+
+
+def test_a_permit_does_not_come_along_into_a_runner(world):
+    flow = line(lambda state: {"n": 1}, effect="once")
+    run = world.open(flow).start(flow, State())
+    result(run)
+    revision = revision_with(run, events.Permitted)
+    assert result(Runner([flow]).load(flow, run.export(), revision=revision)).n == 1
+
+
+def test_evidence_from_before_and_after_a_retry_is_kept(db):
+    receipts, gates = iter(["r1", "r2"]), threading.Semaphore(0)
+    flow = line(lambda s: gates.acquire() and {"text": next(receipts)}, effect="once", timeout=0.05)
+    db.serve([flow])
+    run = db.client().start(flow, State())
+    for count in (1, 2):
+        reaching(run, "suspended")
+        gates.release()
+        until(lambda count=count: len(run.describe().evidence) == count)
+        run.resolve(fail="no")
+        failure(run)
+        count == 1 and run.retry()
+    assert [late.result["text"] for late in run.describe().evidence] == ["r1", "r2"]

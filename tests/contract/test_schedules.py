@@ -7,9 +7,10 @@ from zoneinfo import ZoneInfo
 import attrs
 import pytest
 
-from stepwell import Sleep, activity, errors
+from stepwell import Sleep, Wait, activity, errors
 from stepwell.testing import Runner
 from tests.support.flows import State, line, result
+from tests.support.waiting import until
 
 HOUR = timedelta(hours=1)
 BERLIN = ZoneInfo("Europe/Berlin")
@@ -140,9 +141,9 @@ def test_ticks_and_triggers_start_the_deployed_version(world):
     schedule.pause()
     world.deploy(new := line(lambda s: None, lambda s: {"total": s.extra + s.n}, state=Wider))
     assert result(schedule.trigger())["total"] == 10
-    triggered, feed = schedule.describe().last_run, client.feed()
+    feed = client.feed()
     schedule.resume()
-    while schedule.describe().last_run == triggered:
+    while not schedule.describe().last_run:
         feed.recv(30)
     assert result(client.run(new, schedule.describe().last_run)).total == 10
 
@@ -199,3 +200,41 @@ def test_a_bad_schedule_is_not_stored(options):
     with pytest.raises(errors.InvalidArgument):
         runner.schedule("s").set(flow, State(), **options)
     assert runner.schedules() == []
+
+
+def test_a_trigger_neither_hides_a_running_tick_nor_is_overlapped():
+    ticks = []
+    runner = Runner([flow := line(lambda s, ctx: ticks.append(ctx.run_id) or Sleep(s.n))])
+    schedule = runner.schedule("s")
+    for lasts, triggered, pause in [(25, 0, 10), (0, 25, 0)]:
+        schedule.set(flow, State(lasts), every=10, overlap="skip")
+        runner.advance(pause)
+        schedule.set(flow, State(triggered), every=10, overlap="skip")
+        schedule.trigger()
+        count = len(ticks)
+        runner.advance(25)
+        assert len(ticks) == count
+
+
+def test_an_older_worker_leaves_a_newer_versions_input_alone(db):
+    @attrs.frozen
+    class Newer(State):
+        dry: bool = False
+
+    old = line(lambda state: None, settings={"upgrade": lambda state: {"n": state["n"]}})
+    new, client = line(lambda state: None, state=Newer), db.client()
+    client.schedule("s").set(new, Newer(dry=True), every=0.01)
+    db.serve([new])
+    db.serve([old])
+    until(lambda: len(client.runs()) > 20)
+    assert all(result(client.run(new, run.id)).dry for run in client.runs())
+
+
+def test_a_runner_soon_gives_up_on_a_parked_run_beside_a_schedule():
+    flow, beat = line(lambda state: Wait("never")), line(lambda state: None, name="beat")
+    flow.signal("never")
+    runner = Runner([flow, beat])
+    runner.schedule("s").set(beat, State(), every=1)
+    with pytest.raises(errors.ResultTimeout):
+        runner.start(flow, State()).result()
+    assert len(runner.runs(beat, limit=10_000)) < 2000

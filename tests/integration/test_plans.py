@@ -47,7 +47,7 @@ class Session:
             {"entry": 1, "scope": "s"} | d for d in (child, {"id": ids[1], "kind": "child"})
         ]
         gate = {"id": "g", "rule": "r", "capacity": count}
-        schedule = ("s", ids[0], None, 1, "f", 2**52, False, ids[0], "{}", 1, None, None)
+        schedule = ("s", ids[0], None, 1, "f", 2**52, False, dumps(ids[:1]), "{}", 1, None, None)
         statuses, far = dumps(get_args(Status)), 2**55
 
         def find(flow=None, statuses=statuses, parent=None, top=False, labels="{}"):
@@ -109,7 +109,7 @@ class Session:
             "compact": ("compact_run", epoch, "s", ids[0], 0, 2, 1, "[]"),
             "trim": ("trim_run", epoch, "s", ids[0], 0, 0, False),
             "trim a stream": ("trim_stream", "s", "t", far, far, False),
-            "prune": ("prune_runs", epoch, None, far, False, self.began, "", "", False),
+            "prune": ("prune_runs", epoch, None, far, False, self.began, "", "", None),
         }
         pages = {}
         for name, call in calls.items():

@@ -1,19 +1,21 @@
 """Pruning and compaction never change what an unfinished run does."""
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from stepwell import START, Call, Flow, Wait, activity
 from stepwell.machine import Run
 from stepwell.machine.compaction import baseline
 from stepwell.machine.stored import EVENT_FORMAT, dump_events, load_run
-from tests.property.scripts import flows, happenings, play
+from tests.property.scripts import happenings, play
+from tests.property.specs import specs
 from tests.support.database import Database
+from tests.support.examples import examples
 from tests.support.flows import F, State
 
 
-@settings(max_examples=100)
-@given(flows(), happenings, st.data())
+@examples(100)
+@given(specs(), happenings, st.data())
 def test_a_baseline_at_any_revision_gives_the_same_moments(flow, script, data):
     def from_compacted(run, moments):
         log = [moment.events for moment in moments]
@@ -55,7 +57,7 @@ def saga(undone):
 steps = st.sampled_from(["parents", "parents", "children", "prune", "prune"]) | st.integers(1, 6)
 
 
-@settings(max_examples=5)
+@examples(5)
 @given(st.lists(steps, min_size=25, max_size=30))
 def test_a_run_that_is_pruned_at_random_does_what_its_twin_does(server_url, script):
     undone = []

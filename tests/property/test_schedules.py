@@ -2,11 +2,12 @@
 
 from datetime import UTC, datetime
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from stepwell.machine.schedules import Timing
 from stepwell.times import SECOND, instant
+from tests.support.examples import examples
 
 HOUR = 3600 * SECOND
 CHANGES = [
@@ -25,7 +26,7 @@ crons = st.builds(
 )
 
 
-@settings(max_examples=300)
+@examples(300)
 @given(st.sampled_from(CHANGES), crons, st.integers(-3 * HOUR, 3 * HOUR))
 def test_ticks_are_the_same_from_wherever_one_looks(change, cron, offset):
     timing, middle = Timing(cron, change[0]), instant("", datetime(2030, *change[1], tzinfo=UTC))

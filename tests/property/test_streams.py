@@ -4,10 +4,11 @@ import contextlib
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.database import Database
+from tests.support.examples import examples
 from tests.support.flows import State, line, result
 from tests.support.proxy import Proxy
 from tests.support.receiving import receive, values
@@ -72,7 +73,7 @@ class Scene:
 def test_with_concurrent_slow_and_failing_publishers_and_a_listener_that_is_cut(server_url):
     scopes = iter(range(10**6))
 
-    @settings(max_examples=30)
+    @examples(30)
     @given(publishers)
     def check(scripts):
         client = shared.scoped(f"scope {next(scopes)}")

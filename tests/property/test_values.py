@@ -10,13 +10,14 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 import attrs
-from hypothesis import given, reject, settings
+from hypothesis import given, reject
 from hypothesis import strategies as st
 
 from stepwell import errors
 from stepwell.graph.graph import Graph
 from stepwell.values import from_outside, from_stored, json_schema, to_stored
 from stepwell.values.text import canonical, dumps
+from tests.support.examples import examples
 from tests.support.flows import line
 
 
@@ -135,7 +136,7 @@ def outcome(convert, shape, value):
         return None
 
 
-@settings(max_examples=400)
+@examples(400)
 @given(cases(), st.data())
 def test_a_value_comes_back_and_the_rebuilt_shape_agrees(case, data):
     built, rebuilt = shapes(case.annotation)
@@ -153,7 +154,7 @@ def test_a_value_comes_back_and_the_rebuilt_shape_agrees(case, data):
     assert {built.comparable(stored)} == {rebuilt.comparable(stored)}
 
 
-@settings(max_examples=250)
+@examples(250)
 @given(cases(2), cases(1), st.data())
 def test_a_value_of_another_type_is_refused_or_comes_back(case, other, data):
     built, _ = shapes(case.annotation)
@@ -162,7 +163,7 @@ def test_a_value_of_another_type_is_refused_or_comes_back(case, other, data):
     assert not stored or exactly(from_stored(built, json.loads(stored), "x")) == exactly(value)
 
 
-@settings(max_examples=250)
+@examples(250)
 @given(cases(2), st.lists(JSON, min_size=3, max_size=3))
 def test_any_json_is_refused_or_can_be_decoded(case, givens):
     built, rebuilt = shapes(case.annotation)

@@ -76,6 +76,7 @@ def _reading(run: Run, cost: LoadCost, rows: Rows) -> Reading | None:
     if header is None:
         return None
     revision, now, held = header
+    evidence.sort(key=lambda late: late.at)
     loaded = Loaded(
         load_run(run, moments, revision),
         now,

@@ -80,7 +80,7 @@ class Pruning:
         return self.pruned
 
     def _runs(self, before: int) -> Op[None]:
-        place, more = [0, "", "", False], True
+        place, more = [0, "", "", None], True
         while more:
             query = call("prune_runs", self.identity.epoch, self.scope, before, self.dry, *place)
             [(*place, runs, moments, more)] = yield query

@@ -9,6 +9,7 @@ from stepwell.machine import Moment
 from stepwell.machine.schedules import Schedule
 from stepwell.machine.stored import EVENT_FORMAT, dump_schedule, load_schedule
 from stepwell.runtime.store import Op, StoredSchedule
+from stepwell.values.text import dumps
 from stepwell_postgres import commits, hints
 from stepwell_postgres.identity import Identity, new_token
 from stepwell_postgres.io.requests import call
@@ -40,7 +41,7 @@ class PostgresSchedules:
         [(saved,)] = yield call(
             "save_schedule",
             *(self.identity.epoch, schedule.scope, schedule.name, token, fresh, schedule.flow),
-            *(schedule.wake_time(), schedule.held, schedule.last_run),
+            *(schedule.wake_time(), schedule.held, dumps(schedule.last_runs)),
             *(dump_schedule(attrs.evolve(schedule, held=False)), EVENT_FORMAT, *batch),
         )
         if saved:

@@ -53,13 +53,14 @@ def describe_limits(limits: Sequence[Limit], state: Instance, input: str | None)
     """The stored rules, in the order in which a run passes them.
 
     A run keeps what it has passed while it waits for the next, so the narrowest come first: one
-    customer's backlog must not sit on the slots that all share.
+    customer's backlog must not sit on the slots that all share. Then rates come before slots,
+    which runs under way need too.
     """
     rules: dict[str, Json] = {}
     for limit in limits:
         key = None if limit.key is None else _key_path(limit.key, state, input)
         for capacity, period in [(limit.concurrency, None), (limit.rate, span("per", limit.per))]:
-            name = dumps([not key, not limit.per_scope, period is not None, period, key])
+            name = dumps([not key, not limit.per_scope, period is None, period, key])
             if capacity and (name not in rules or capacity < rules[name]["capacity"]):
                 rules[name] = {"name": name, "capacity": capacity, "period": period, "key": key}
                 rules[name]["per_scope"] = bool(limit.per_scope)

@@ -1,5 +1,6 @@
 """Starts a wait's children, collects how they ended, and stops those that outlive it."""
 
+from collections.abc import Collection
 from typing import Any
 
 import attrs
@@ -7,12 +8,12 @@ import attrs
 from stepwell.errors import ChildFailure, Failure, InvalidValue, TooLarge
 from stepwell.graph.graph import Graph
 from stepwell.machine import events as e
-from stepwell.machine.evolve import fold
+from stepwell.machine.evolve import fold, with_outcome
 from stepwell.machine.messages import ChildOutcome, Outcome, Stop
 from stepwell.machine.moment import Draft, Moment
 from stepwell.machine.reduce import preview
 from stepwell.machine.results import Calls, Result
-from stepwell.machine.run import CHILD_MARK, NO_TERMS, OpenWait, Parent, Run, Terms
+from stepwell.machine.run import CHILD_MARK, NO_TERMS, OpenWait, Parent, Progress, Run, Terms
 from stepwell.values.containers import Items
 from stepwell.values.shape import Json, Misfit, Shape
 from stepwell.values.text import dumps
@@ -133,6 +134,15 @@ def owe_results(draft: Draft, wait: OpenWait) -> None:
         draft.emit(
             e.Owed(wait.node, wait.visit, preview(draft.graph, draft.run, wait.node, *writes)[0])
         )
+
+
+def without_outcomes(progress: Progress, indexes: Collection[int]) -> Progress:
+    """As if those children, which have failed, were still running."""
+    kept = Progress(progress.started, missing=progress.missing)
+    for index, outcome in progress.outcomes():
+        if index not in indexes:
+            kept = with_outcome(kept, e.ChildEnded(0, index, outcome, progress.last_at))
+    return attrs.evolve(kept, completed=progress.completed, size=progress.size)
 
 
 def stop_children(draft: Draft, wait: OpenWait, stop: Stop) -> None:

@@ -11,4 +11,6 @@ def baseline(run: Run) -> Baseline | None:
 
 def needs_children_from(run: Run) -> int | None:
     """The descendants of waits that are still open have all ended after this time, if at all."""
-    return min((wait.opened_at for wait in run.all_waits() if wait.calls), default=None)
+    return min(
+        (wait.opened_at - wait.moved for wait in run.all_waits() if wait.calls), default=None
+    )

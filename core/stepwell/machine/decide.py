@@ -10,6 +10,7 @@ from stepwell.machine.barrier import commit_superstep, store, take_reports
 from stepwell.machine.children import collect, report_to_parent, settle_detached, start_children
 from stepwell.machine.closing import expire, fail, stop, wind_down
 from stepwell.machine.forking import fork
+from stepwell.machine.gates import ends_admission
 from stepwell.machine.holding import admit, take_over
 from stepwell.machine.messages import ChildOutcome, Message, Signalled, Stop
 from stepwell.machine.moment import Draft, Halt, Moment
@@ -94,7 +95,8 @@ def _advance(draft: Draft, advance: c.Advance) -> None:
     if not run.ending and not run.hindrances:
         if run.waits:
             start_children(draft)
-        if advance.staying and (graph.once or run.crashes):
+        needs_leave = advance.staying and (graph.once or run.crashes)
+        if needs_leave and not ends_admission(graph, draft.base, run, draft.events):
             admit(draft, advance)
 
 

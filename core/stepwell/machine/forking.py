@@ -4,6 +4,7 @@ import attrs
 
 from stepwell.errors import CannotFork
 from stepwell.machine import events as e
+from stepwell.machine.children import without_outcomes
 from stepwell.machine.commands import Fork
 from stepwell.machine.moment import Draft, Halt
 from stepwell.machine.reduce import write
@@ -18,12 +19,18 @@ def fork(draft: Draft, command: Fork) -> None:
             f"at revision {source.revision} run {source.id!r} has "
             f"{source.ending or source.closing} already; fork an earlier revision"
         )
+    for wait in source.waits.values():
+        if wait.node in graph.undos and wait.progress.completed:
+            raise CannotFork(
+                f"the undo of node {wait.node!r} would take back what children of run "
+                f"{source.id!r} have done; fork a revision before or after that node's wait"
+            )
     written = Draft(graph, source, now)
     try:
         write(written, "fork", command.writes.writes, command.writes.replaced)
     except Halt as halt:
         raise CannotFork(halt.failure.message) from None
-    state = written.run.state
+    state, delay = written.run.state, now - command.at
     draft.emit(e.Started(graph.name, graph.fingerprint, now, state, terms=command.terms))
     run = attrs.evolve(
         draft.run,
@@ -33,12 +40,12 @@ def fork(draft: Draft, command: Fork) -> None:
         visits={node: Visit(node, v.number, v.error) for node, v in source.visits.items()},
         last_visit=source.last_visit,
         waits={
-            visit: attrs.evolve(without_children(wait.later(now - command.at)), inherited=True)
+            visit: attrs.evolve(without_children(wait.later(delay)), inherited=True)
             for visit, wait in source.waits.items()
         },
         joins=source.joins,
         mailbox={
-            number: attrs.evolve(signal, at=signal.at + now - command.at)
+            number: attrs.evolve(signal, at=signal.at + delay * (signal.name in graph.unkept))
             for number, signal in source.mailbox.items()
         },
         last_signal=source.last_signal,
@@ -49,8 +56,9 @@ def fork(draft: Draft, command: Fork) -> None:
 
 
 def without_children(wait: OpenWait) -> OpenWait:
-    """The wait, with the children that have not ended yet to be started."""
-    progress = wait.progress
+    """The wait, with the children that have not ended, or would fail it, yet to be started."""
+    failed = wait.unhandled_failures()
+    progress = without_outcomes(wait.progress, failed)
     missing = tuple(sorted([*progress.running(), *progress.missing]))
     return attrs.evolve(
         wait, progress=attrs.evolve(progress, started=progress.ended, missing=missing)
@@ -58,6 +66,7 @@ def without_children(wait: OpenWait) -> OpenWait:
 
 
 def alone(run: Run) -> Run:
-    """The run as it can go on in a store that lacks its children."""
+    """The run as it can go on in a store that lacks its children and its worker."""
     waits = {visit: without_children(wait) for visit, wait in run.waits.items()}
-    return attrs.evolve(run, waits=waits, detached={})
+    visits = {n: v if v.stuck else attrs.evolve(v, permit=None) for n, v in run.visits.items()}
+    return attrs.evolve(run, waits=waits, visits=visits, detached={})

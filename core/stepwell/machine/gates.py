@@ -2,7 +2,8 @@
 
 A run takes a ticket at each of its gates in turn, and waits at the first that is full. Once it has
 them all it is admitted. The ticket of a rate then counts for one period; any other counts until
-the run leaves its worker's hands.
+the run leaves its worker's hands. While it waits it holds no ticket of a later gate, so no two runs
+can wait for each other.
 """
 
 import hashlib
@@ -11,11 +12,10 @@ from collections.abc import Iterable
 import attrs
 
 from stepwell.graph.graph import Graph
-from stepwell.machine.events import Retrying
-from stepwell.machine.moment import Moment
+from stepwell.machine.events import Event, Retrying
 from stepwell.machine.plan import due
 from stepwell.machine.run import Run
-from stepwell.values.text import canonical
+from stepwell.values.text import canonical, same
 
 
 @attrs.frozen
@@ -50,6 +50,12 @@ def capacities(graphs: Iterable[Graph]) -> dict[str, dict[str, int]]:
     return rules
 
 
-def ends_admission(moment: Moment) -> bool:
-    """Even a retry with no pause must pass the gates again."""
-    return any(type(event) is Retrying for event in moment.events)
+def ends_admission(graph: Graph, before: Run, after: Run, events: Iterable[Event]) -> bool:
+    """Whether the run must pass its gates again: under a new key, or for a retry under a rate."""
+    retries = after.is_beginning and any(type(event) is Retrying for event in events)
+    return any(
+        retries
+        if rule.period
+        else rule.key and not same(rule.key(before.state), rule.key(after.state))
+        for rule in graph.limits
+    )

@@ -4,18 +4,19 @@ A child that failed, or that was cancelled for the failure, is taken back in the
 started anew, so that its own committed nodes do not run again either.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
 import attrs
 
 from stepwell.errors import CannotRetry
 from stepwell.machine import events as e
-from stepwell.machine.children import child_prefix
+from stepwell.machine.children import child_prefix, without_outcomes
 from stepwell.machine.commands import Revive
-from stepwell.machine.evolve import apply, copy, with_outcome
+from stepwell.machine.evolve import apply, copy
 from stepwell.machine.moment import Draft
 from stepwell.machine.patches import difference
-from stepwell.machine.run import OpenWait, Progress, Run, Visit
+from stepwell.machine.run import OpenWait, Run, Visit
 
 
 @attrs.frozen
@@ -31,7 +32,7 @@ def setback(blank: Run, moments: Iterable[tuple[int, Sequence[e.Event]]], now: i
     """Read the history of a run that has ended: each moment's time and events."""
     run, before, failed_at, culprit = copy(blank), blank, now, None
     undone: list[str] = []
-    late: set[tuple[int, int]] = set()
+    late = defaultdict[int, set[int]](set)
     for at, events in moments:
         resumed: dict[int | None, Run] = {}
         for event in events:
@@ -40,11 +41,12 @@ def setback(blank: Run, moments: Iterable[tuple[int, Sequence[e.Event]]], now: i
                     resumed[event.visit] = copy(run)
                 case e.Failed() | e.Cancelled():
                     culprit, failed_at = getattr(event, "wait", None), at
-                    before, late = resumed.get(culprit) or copy(run), set()
+                    before = resumed.get(culprit) or copy(run)
+                    late.clear()
                 case e.Withdrawn() if event.node in before.visits:
                     before.visits[event.node] = run.visits[event.node]
-                case e.ChildEnded() if run.closing:
-                    late.add((event.visit, event.index))
+                case e.ChildEnded() if run.closing and event.outcome.failure:
+                    late[event.visit].add(event.index)
                 case e.Settled() if event.visit in before.waits:
                     before.waits[event.visit] = run.detached[event.visit]
                 case e.Undoing():
@@ -65,8 +67,7 @@ def setback(blank: Run, moments: Iterable[tuple[int, Sequence[e.Event]]], now: i
     suspects = {
         f"{child_prefix(run, wait.visit)}{index}": (wait.visit, index)
         for wait in before.waits.values()
-        for index, outcome in wait.progress.outcomes()
-        if outcome.failure and wait.calls and (not wait.calls.errors or (wait.visit, index) in late)
+        for index in sorted(wait.unhandled_failures() | late[wait.visit])
     }
     return Setback(before, suspects)
 
@@ -122,9 +123,5 @@ def _again(visit: Visit, *, blamed: bool) -> Visit:
 
 
 def _reopened(wait: OpenWait, revived: Collection[tuple[int, int]]) -> OpenWait:
-    progress = Progress(started=wait.progress.started, missing=wait.progress.missing)
-    for index, outcome in wait.progress.outcomes():
-        if (wait.visit, index) not in revived:
-            progress = with_outcome(progress, e.ChildEnded(wait.visit, index, outcome, 0))
-    kept = {"completed": wait.progress.completed, "size": wait.progress.size}
-    return attrs.evolve(wait, progress=attrs.evolve(progress, **kept))  # type: ignore[arg-type]
+    indexes = {index for visit, index in revived if visit == wait.visit}
+    return attrs.evolve(wait, progress=without_outcomes(wait.progress, indexes))

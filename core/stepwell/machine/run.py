@@ -143,11 +143,22 @@ class OpenWait:
     """Whether the deadline was given as a time, and not as a duration."""
     inherited: bool = False
     """Whether its node ran in the run that this one is a fork of."""
+    moved: int = 0
+    """By how much a retry or a fork has put off its times."""
+
+    def unhandled_failures(self) -> set[int]:
+        """The indexes of the children that have failed with no field to take that."""
+        has_field = self.calls and self.calls.errors
+        return {
+            index for index, ended in self.progress.outcomes() if ended.failure and not has_field
+        }
 
     def later(self, delay: int) -> "OpenWait":
         """The wait as if it had opened that much later."""
         deadline = self.deadline if self.deadline is None or self.fixed else self.deadline + delay
-        return attrs.evolve(self, opened_at=self.opened_at + delay, deadline=deadline)
+        return attrs.evolve(
+            self, opened_at=self.opened_at + delay, deadline=deadline, moved=self.moved + delay
+        )
 
     @property
     def unstarted(self) -> int:

@@ -70,6 +70,13 @@ class Schedule:
     last_tick: int | None = None
     """The last that started a run."""
     last_run: str | None = None
+    last_trigger: str | None = None
+    """The last run that was started by hand."""
+
+    @property
+    def last_runs(self) -> list[str]:
+        """A tick overlaps if either is unfinished."""
+        return [id for id in (self.last_run, self.last_trigger) if id]
 
     def wake_time(self) -> int | None:
         if self.paused or self.next_tick is None:
@@ -96,6 +103,7 @@ def replace(old: Schedule | None, new: Schedule, now: int) -> Schedule:
         next_tick=next_tick,
         last_tick=old.last_tick,
         last_run=old.last_run,
+        last_trigger=old.last_trigger,
     )
 
 
@@ -120,7 +128,9 @@ def take_ticks(schedule: Schedule, now: int, *, busy: bool) -> tuple[Schedule, l
         tick = timing.latest(tick, now)
     most = _MOST_AT_ONCE if schedule.overlap == "allow" else 1
     while tick is not None and tick <= now and len(ticks) < most:
-        if not skipping and (schedule.missed != "skip" or now - tick <= _GRACE):
+        if not skipping and (
+            schedule.missed != "skip" or schedule.not_before or now - tick <= _GRACE
+        ):
             ticks.append(tick)
         tick = timing.after(tick, tick)
     if ticks:

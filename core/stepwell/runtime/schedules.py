@@ -214,7 +214,7 @@ def _trigger(self: BaseScheduleHandle) -> Op[tuple[str, str]]:
         old, schedule.state, (yield from store.latest_graph(old.name)) or old, None
     )
     moment = decide(graph, Run(self.scope, id), Start(state, None, schedule.terms(now, now)), now)
-    yield from self._change(lambda s, _: attrs.evolve(s, last_run=id), (graph, [moment]))
+    yield from self._change(lambda s, _: attrs.evolve(s, last_trigger=id), (graph, [moment]))
     return id, schedule.flow
 
 

@@ -15,12 +15,25 @@ from stepwell.values.shape import Json
 
 
 def tick(
-    programs: Iterable[Program], old: Graph, schedule: Schedule, now: int, *, busy: bool
+    programs: Iterable[Program],
+    old: Graph,
+    schedule: Schedule,
+    now: int,
+    *,
+    busy: bool,
+    elsewhere: bool = False,
 ) -> tuple[Schedule, Graph, Sequence[Moment]]:
-    """The schedule afterwards, and the first moments of its runs. `old` is its own graph."""
+    """The schedule afterwards, and the first moments of its runs. `old` is its own graph.
+
+    If only a worker `elsewhere` holds that, it may be the newer one, and the runs start in it.
+    """
     after, ticks = take_ticks(schedule, now, busy=busy)
     *_, program = (program for program in programs if program.graph.name == old.name)
-    graph, state = carried(old, schedule.state, program.graph, program) if ticks else (old, None)
+    graph, state = (
+        carried(old, schedule.state, program.graph, program)
+        if ticks and not elsewhere
+        else (old, schedule.state)
+    )
     starts = {schedule.run_id(at): Start(state, None, schedule.terms(at, now)) for at in ticks}
     return (
         after,

@@ -1,7 +1,15 @@
 """Run flows in a test: in process, in virtual time, on the production core."""
 
 from stepwell.testing.context import make_context
+from stepwell.testing.exploration import Counterexample, explore
 from stepwell.testing.releases import assert_compatible, record_release
 from stepwell.testing.runner import Runner
 
-__all__ = ["Runner", "assert_compatible", "make_context", "record_release"]
+__all__ = [
+    "Counterexample",
+    "Runner",
+    "assert_compatible",
+    "explore",
+    "make_context",
+    "record_release",
+]

@@ -4,27 +4,30 @@ import functools
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from stepwell.errors import RunFailed, UnknownFlow
 from stepwell.graph.compiler import Program
-from stepwell.graph.graph import Graph
+from stepwell.graph.graph import ERROR, Graph
 from stepwell.graph.parts import Body
 from stepwell.limits import MAX_PRIORITY
 from stepwell.machine import Disposition, Moment, Run, Task, decide, plan
-from stepwell.machine.commands import Advance, Report
+from stepwell.machine.commands import Advance, Report, Resolve
 from stepwell.machine.gates import ends_admission, gates, needs_admission
 from stepwell.machine.messages import Content, Message, Stop
+from stepwell.machine.results import Result
 from stepwell.machine.schedules import Schedule
 from stepwell.machine.stored import EVENT_FORMAT, dump_events, load_run
 from stepwell.runtime.attempt import Attempt
 from stepwell.runtime.deploys import examine
 from stepwell.runtime.items import emitted_text
+from stepwell.runtime.results import failed
 from stepwell.runtime.store import LateResult, StoredItem, StoredSchedule, output_stream
 from stepwell.runtime.ticks import tick
 from stepwell.runtime.vetting import vet
 from stepwell.runtime.view import View
+from stepwell.testing.faults import Faults
 from stepwell.testing.gates import Gates
 from stepwell.testing.kept import Kept, KeptStream, Logged
 from stepwell.testing.nodes import Caller, Stubs
@@ -56,6 +59,9 @@ class Engine:
         self._stepping: dict[Kept, list[Attempt]] = {}
         self._counter = itertools.count(1)
         self._holder = 1
+        self.faults, self.commits = Faults(), 0
+        self.reported: Collection[str] = ()
+        """The nodes whose results the last commit of the worker had."""
         self._deploy(programs)
 
     def _deploy(self, programs: dict[str, Program]) -> None:
@@ -71,7 +77,7 @@ class Engine:
         for kept in self.runs.values():
             stored = [(EVENT_FORMAT, dump_events(entry.events)) for entry in kept.log]
             kept.run = load_run(Run(kept.run.scope, kept.run.id), stored, kept.run.revision)
-            kept.view = None
+            kept.view, kept.admitted = None, False
             self.enqueue(kept, now=bool(kept.run.hindrance("definition_mismatch")))
         for stored_schedule in list(self.schedules.values()):
             self.save_schedule(stored_schedule.schedule)
@@ -93,8 +99,10 @@ class Engine:
             self.clock = max(self.clock, time)
             self._stepping[kept], was_closing = [], kept.run.closing
             try:
-                if moment := self._advance(kept):
-                    self.commit(kept, moment)
+                reports: list[Report] = []
+                if (moment := self._advance(kept, reports)) and self._try_commit(
+                    kept, moment, reports
+                ):
                     return moment
             finally:
                 del self._stepping[kept]
@@ -102,12 +110,33 @@ class Engine:
                 self.enqueue(kept, now=kept.run.closing != was_closing)
         return None
 
-    def _advance(self, kept: Kept) -> Moment | None:
-        graph, advance = self.graphs[kept.run.fingerprint], Advance(holder=self._holder)
+    def _try_commit(self, kept: Kept, moment: Moment, reports: list[Report]) -> bool:
+        if not moment.events:
+            self.commit(kept, moment)
+            kept.inherited = False
+            return True
+        nodes = [report.visit.node for report in reports]
+        crashes = self.faults.crashes
+        committed = not (crashes and self.faults.crashes_now("before", self.commits + 1, nodes))
+        if committed:
+            self.commit(kept, moment)
+            self.commits, self.reported, kept.inherited = self.commits + 1, nodes, False
+        else:
+            for report in reports:
+                kept.unheard.setdefault(report.visit.number, report.result)
+        if not committed or (crashes and self.faults.crashes_now("after", self.commits, nodes)):
+            kept.inherited = not committed or moment.disposition is Disposition.CONTINUE
+            self.restart(None)
+        return committed
+
+    def _advance(self, kept: Kept, reports: list[Report]) -> Moment | None:
+        graph = self.graphs[kept.run.fingerprint]
+        advance = Advance(reports, holder=self._holder, inherited=kept.inherited, alone=True)
         if program := self.programs.get(graph.fingerprint):
-            if not any(isinstance(message.content, Stop) for message in kept.inbox):
+            # A crash and a stop must be on the record before any node starts.
+            if not kept.inherited and not any(type(m.content) is Stop for m in kept.inbox):
                 if self._is_admitted(kept, graph):
-                    advance.reports = self._attempt(kept, program)
+                    reports += self._attempt(kept, program)
                 elif needs_admission(graph, kept.run, self.clock) and not kept.inbox:
                     return None
             advance.staying = not graph.limits or kept.admitted
@@ -138,7 +167,46 @@ class Engine:
         for attempt in attempts:
             if attempt.error and attempt.task.visit.undoes is None:
                 kept.errors[attempt.task.visit.node] = attempt.error
-        return reports
+        return [self._lost(kept, r) for r in reports] if self.faults.lost_results else reports
+
+    def _lost(self, kept: Kept, report: Report) -> Report:
+        visit = report.visit
+        if (
+            report.result.failure
+            or visit.undoes is not None
+            or not self.faults.loses_result(visit.node)
+        ):
+            return report
+        kept.unheard[visit.number] = report.result
+        error = ConnectionResetError("the test had its result lost")
+        return Report(visit, failed(visit.node, error))
+
+    def resolve_effects(self) -> int:
+        stuck = [
+            (kept, visit)
+            for kept in self.runs.values()
+            for visit in kept.run.visits.values()
+            if visit.stuck and visit.undoes is None
+        ]
+        for kept, visit in stuck:
+            # With no result and no permit used, it never began. If it raised by itself, it failed.
+            result = kept.unheard.pop(visit.number, None)
+            if result is None and visit.stuck and visit.stuck.code != "effect_unknown":
+                result = Result(ERROR, failure=visit.stuck)
+            graph = self.graphs[kept.run.fingerprint]
+            self.commit(kept, decide(graph, kept.run, Resolve(visit, result), self.clock))
+            self.enqueue(kept)
+        return len(stuck)
+
+    @property
+    def has_due(self) -> bool:
+        return any(time <= self.clock for time in self._times())
+
+    def next_timer(self) -> int | None:
+        return min((time for time in self._times() if time > self.clock), default=None)
+
+    def _times(self) -> list[int]:
+        return [t for t, *_, turn, work in self._queue if getattr(work, "turn", turn) == turn]
 
     def create(self, moment: Moment) -> Kept:
         kept = self.runs[moment.run.scope, moment.run.id] = Kept(moment.run)
@@ -151,8 +219,10 @@ class Engine:
         graph = self.graphs[moment.run.fingerprint]
         if kept.tickets or kept.admitted:
             goes_on = moment.disposition is Disposition.CONTINUE and not moment.run.hindrances
-            if not goes_on or (ends_admission(moment) and graph.limits):
+            if not goes_on:
                 self.gates.leave(kept)
+            elif ends_admission(graph, kept.run, moment.run, moment.events):
+                kept.admitted = False
         if not moment.events:
             return
         kept.log.append(Logged(moment.run.revision, moment.at, moment.events))
@@ -211,15 +281,15 @@ class Engine:
             self.schedules.get((schedule.scope, schedule.name)) is stored
             and schedule.flow in self._names
         ):
-            last = self.runs.get((schedule.scope, schedule.last_run or ""))
-            old, busy = self.graphs[schedule.fingerprint], bool(last and not last.run.ending)
+            last = filter(None, (self.runs.get((schedule.scope, id)) for id in schedule.last_runs))
+            old, busy = self.graphs[schedule.fingerprint], any(not kept.run.ending for kept in last)
             after, _, moments = tick(self.programs.values(), old, schedule, self.clock, busy=busy)
             self.save_schedule(after, moments)
 
-    def cause(self, failed: RunFailed) -> BaseException | None:
+    def cause(self, raised: RunFailed) -> BaseException | None:
         """The exception behind a run's failure."""
-        failure = failed.failure
-        kept = self.runs.get((failed.scope, failure.run_id or failed.run_id))
+        failure = raised.failure
+        kept = self.runs.get((raised.scope, failure.run_id or raised.run_id))
         error = kept.errors.get(failure.node or "") if kept else None
         return error if type(error).__name__ == failure.type else None
 
@@ -227,6 +297,8 @@ class Engine:
         return self.clock
 
     def body(self, program: Program, node: str, *, undo: bool) -> Body | None:
+        if self.faults.failures and not undo and (failing := self.faults.failing_body(node)):
+            return failing
         stub = node in program.nodes and self._stubs.bodies.get((program.nodes[node], undo))
         return stub or (program.undos if undo else program.bodies).get(node)
 

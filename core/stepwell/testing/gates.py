@@ -18,7 +18,8 @@ class _Count:
     flow: str
     gate: Gate
     taken: int = 0
-    line: list[tuple[int, int, int, Kept]] = attrs.Factory(list)
+    lines: dict[str, list[tuple[int, int, int, Kept]]] = attrs.Factory(dict)
+    """By scope, in the order of their turns."""
 
 
 class Gates:
@@ -32,14 +33,16 @@ class Gates:
     def admit(self, kept: Kept, flow: str, gates: Sequence[Gate], now: int) -> bool:
         for id in kept.tickets.keys() - {gate.id for gate in gates}:
             self._give_back(kept, id)
-        for gate in gates:
+        for place, gate in enumerate(gates):
             count = self._counts.setdefault(gate.id, _Count(flow, gate))
             if gate.id not in kept.tickets:
                 kept.tickets[gate.id] = False
-                place = -kept.run.terms.priority, kept.run.started_at, next(self._arrivals)
-                heapq.heappush(count.line, (*place, kept))
+                rank = -kept.run.terms.priority, kept.run.started_at, next(self._arrivals)
+                heapq.heappush(count.lines.setdefault(kept.run.scope, []), (*rank, kept))
                 self._serve(count)
             if not kept.tickets[gate.id]:
+                for id in kept.tickets.keys() & {later.id for later in gates[place + 1 :]}:
+                    self._give_back(kept, id)
                 return False
         for gate in gates:
             if gate.period is not None:
@@ -69,8 +72,11 @@ class Gates:
         self._serve(self._counts[id])
 
     def _serve(self, count: _Count) -> None:
-        while count.line and count.taken < count.gate.capacity:
-            kept = heapq.heappop(count.line)[-1]
+        while count.lines and count.taken < count.gate.capacity:
+            line = count.lines.pop(scope := next(iter(count.lines)))
+            kept = heapq.heappop(line)[-1]
+            if line:
+                count.lines[scope] = line
             if kept.tickets.get(count.gate.id) is False:
                 kept.tickets[count.gate.id] = True
                 count.taken += 1

@@ -8,6 +8,7 @@ import attrs
 from stepwell.machine import Run
 from stepwell.machine.events import Event
 from stepwell.machine.messages import Message
+from stepwell.machine.results import Result
 from stepwell.runtime.store import LateResult, StoredItem
 from stepwell.runtime.view import View
 
@@ -34,6 +35,10 @@ class Kept:
     tickets: dict[str, bool] = attrs.Factory(dict)
     """By gate: whether it has been let through."""
     admitted: bool = False
+    inherited: bool = False
+    """Whether its worker crashed while it held it."""
+    unheard: dict[int, Result] = attrs.Factory(dict)
+    """By visit: what once-effects came to whose results a test has had lost."""
 
     @property
     def is_limited(self) -> bool:

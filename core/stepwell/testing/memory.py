@@ -272,17 +272,27 @@ class MemoryStore:
         self, scope: str, id: str, timeout: float | None
     ) -> tuple[Header, Outcome | None] | None:
         if kept := self._runs.get((scope, id)):
-            self._run_until(lambda: bool(kept.run.ending), timeout)
+            # Others' timers, such as a schedule's, may yet bring it a signal, but hardly will.
+            def patience() -> int:
+                is_parked = kept.run.wake_time() is None and not kept.run.awaits_children
+                return _MOST_TIMERS // 100 if is_parked else _MOST_TIMERS
+
+            self._run_until(lambda: bool(kept.run.ending), timeout, patience)
             return _header(kept.run), None
         return None
 
-    def _run_until(self, condition: Callable[[], bool], timeout: float | None) -> bool:
+    def _run_until(
+        self,
+        condition: Callable[[], bool],
+        timeout: float | None,
+        patience: Callable[[], int] = lambda: _MOST_TIMERS,
+    ) -> bool:
         """Wait in virtual time. With no `timeout`, give up if the timers run out or never do."""
         engine, timers = self._engine, 0
         until = None if timeout is None else engine.clock + round(timeout * SECOND)
         while not condition():
             before = engine.clock
-            if (until is None and timers > _MOST_TIMERS) or not engine.step(until):
+            if (until is None and timers > patience()) or not engine.step(until):
                 engine.clock = max(engine.clock, until or engine.clock)
                 return False
             timers += engine.clock > before

@@ -28,7 +28,7 @@ def restore(engine: Engine, export: Export, revision: int | None, flow: str) -> 
         ]
         family[id] = kept = Kept(run, log=log)
         if revision is not None:
-            if run.awaits_children:
+            if alone(run) != run:
                 kept.run = attrs.evolve(alone(run), revision=last + 1)
                 log.append(Logged(last + 1, at, [Baseline(kept.run)]))
             break

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from stepwell.errors import InvalidArgument, RunFailed
 from stepwell.graph.flow import Definition, name_of, programs
+from stepwell.limits import check_count
 from stepwell.machine import Moment
 from stepwell.runtime.client import DEFAULT_SCOPE, BlockingClient, O, S
 from stepwell.runtime.exports import load_export
@@ -15,6 +16,7 @@ from stepwell.runtime.handles import Handle
 from stepwell.runtime.store import Op
 from stepwell.testing.context import DEFAULT_NOW
 from stepwell.testing.engine import Engine
+from stepwell.testing.faults import NodeGiven, node_name
 from stepwell.testing.memory import MemoryStore
 from stepwell.testing.restoring import restore
 from stepwell.times import Duration, instant, span, to_datetime
@@ -63,9 +65,55 @@ class Runner(BlockingClient):
             pass
         engine.clock = until
 
-    def step(self) -> Moment | None:
-        """Commit one moment of the run that has been due longest. None if no run is due."""
-        return self._engine.step(self._engine.clock)
+    def step(self, *, until: NodeGiven | None = None) -> Moment | None:
+        """Commit one moment of the run that is first in line. None if no run is due.
+
+        With `until`, go on up to the moment that has a result of that node or activity.
+        """
+        engine = self._engine
+        node = None if until is None else node_name(engine.programs.values(), until)
+        while (
+            (moment := engine.step(engine.clock))
+            and node
+            and not (moment.events and node in engine.reported)
+        ):
+            pass
+        return moment
+
+    def crash(
+        self, *, before: int | NodeGiven | None = None, after: int | NodeGiven | None = None
+    ) -> None:
+        """Have the worker die, and another take over, just `before` or `after` a commit.
+
+        That is the next with a result of this node or activity, or for a number n the worker's nth
+        from now. Before it, the nodes have run and their results are lost.
+        """
+        engine, commit = self._engine, after if before is None else before
+        if commit is None or (before is not None and after is not None):
+            raise InvalidArgument("crash takes exactly one of before= and after=")
+        engine.faults.crashes.append(
+            (
+                "after" if before is None else "before",
+                engine.commits + check_count("a commit's number", commit)
+                if isinstance(commit, int)
+                else node_name(engine.programs.values(), commit),
+            )
+        )
+
+    def fail(self, node: NodeGiven, *, after: bool = False) -> None:
+        """Have the next attempt at a node or an activity raise `Fail` without running.
+
+        With `after` it runs and then raises `ConnectionResetError`, as if a reply were lost.
+        """
+        faults, name = self._engine.faults, node_name(self._engine.programs.values(), node)
+        (faults.lost_results if after else faults.failures).append(name)
+
+    def resolve_effects(self) -> int:
+        """Resolve every unknown effect as one who knows the truth would. Returns how many."""
+        count = self._engine.resolve_effects()
+        if self._auto:
+            self.advance()
+        return count
 
     def restart(self, flows: Sequence[Definition[Any, Any]] | None = None) -> None:
         """Forget all but the stored histories, as a new process would. With `flows`, a deploy."""

@@ -75,7 +75,7 @@ class Custom(Opaque):
 
     def __init__(self, registration: Registration, stored: Shape) -> None:
         super().__init__(registration.cls.__name__, stored)
-        self._registration = registration
+        self._registration, self.cls = registration, registration.cls
         self.frozen = registration.immutable
 
     def encode(self, value: Any) -> Json:

@@ -62,7 +62,7 @@ class Chores:
 
     def keep_evidence(self, run: Run, report: Report, revision: int = 0, token: int = 0) -> None:
         visit = report.visit
-        key = run.scope, run.id, visit.number, visit.attempt
+        key = run.scope, run.id, visit.number, visit.attempt, visit.permit
         rest = visit.node, dump_result(report.result), revision, token
         self._queries[key] = call("keep_evidence", self._identity.epoch, *key, *rest)
         self._begin()

@@ -104,7 +104,7 @@ class Claim:
         self._timer: asyncio.TimerHandle | None = None
         self._stale, self._busy, self._has_news = True, False, grant.inherited
         self._setbacks = 0
-        self.admitted = False
+        self._admitted = False
         """Whether it has passed the gates of its flow's limits."""
 
     def proceed(self) -> None:
@@ -116,7 +116,7 @@ class Claim:
             host.load(self)
             return
         # A crash and a stop must be on the record before any node starts.
-        if self.program and not self._next.inherited and not self._stops() and self._may_run():
+        if self.program and not self._next.inherited and not self._stops():
             self._launch(self.program)
         if self._attempts.reports or self._has_news:
             self._commit()
@@ -131,7 +131,7 @@ class Claim:
             self._commit()
 
     def _may_run(self) -> bool:
-        return self.admitted or not (self.program and self.program.graph.limits)
+        return self._admitted or not (self.program and self.program.graph.limits)
 
     def _applies(self) -> bool:
         """Whether nothing is left to do before the gates, where it may have to wait."""
@@ -139,7 +139,7 @@ class Claim:
         assert self.graph
         return (
             needs_admission(self.graph, run, host.time())
-            and not run.can_start_children
+            and not (self._attempts or run.can_start_children)
             and not host.draining
         )
 
@@ -158,14 +158,20 @@ class Claim:
     def gated(self, verdict: str) -> None:
         self._busy = False
         if verdict == "admitted":
-            self.admitted = True
+            self._admitted = True
             self.proceed()
         else:
             self._set_back("claim" if verdict == "limited" else verdict)
 
     def _lacks_permit(self) -> bool:
         graph, run = self.graph, self.run
-        if not graph or not graph.once or run.hindrances or self.host.draining:
+        if (
+            not graph
+            or not graph.once
+            or run.hindrances
+            or self.host.draining
+            or not self._may_run()
+        ):
             return False
         return any(needs_permit(graph, visit) for visit in due(run, self.host.time()))
 
@@ -198,7 +204,7 @@ class Claim:
             return
         for task in plan(program.graph, run, now, self.grant.token):
             if not self._attempts.has_begun(task.visit.node) and (
-                task.visit.permit or not host.draining
+                task.visit.permit or (not host.draining and self._may_run())
             ):
                 self._start(program, task)
         if self._attempts and (len(run.visits) > 1 or run.terms.deadline):
@@ -283,9 +289,6 @@ class Claim:
         leaving = host.draining if advance.running else host.wants_room(self)
         advance.staying = not leaving and self._may_run()
         moment = decide(graph, self.run, advance, host.time())
-        if self.admitted and advance.staying and not advance.running and ends_admission(moment):
-            leaving, advance.staying = True, False
-            moment = decide(graph, self.run, advance, host.time())  # With no permit for the retry.
         release = not advance.running and (
             leaving or moment.disposition is not Disposition.CONTINUE
         )
@@ -330,6 +333,8 @@ class Claim:
         self._attempts.committed(proposal.used)
         if proposal.emitted:
             self._output.stored(proposal.emitted)
+        if self._admitted and self.graph:
+            self._admitted = not ends_admission(self.graph, self.run, moment.run, moment.events)
         self.run, self._setbacks = moment.run, 0
         self.host.committed(self, moment, proposal.entry)
         if proposal.release or moment.run.ending:

@@ -62,8 +62,12 @@ class Scheduler:
                 schedule.wake_time() or now + 1
             ) > now:
                 raise DecodeError("its row does not agree with its text")
+            elsewhere = old.fingerprint not in self._options.programs and any(
+                graph.fingerprint == old.fingerprint
+                for graph in (yield from self._store.deployed(old.name))
+            )
             after, graph, moments = tick(
-                self._options.programs.values(), old, schedule, now, busy=busy
+                self._options.programs.values(), old, schedule, now, busy=busy, elsewhere=elsewhere
             )
             yield from self._store.save_schedule(after, token, (graph, moments))
         except (StaleEpoch, DatabaseUnavailable):

@@ -22,6 +22,7 @@ from stepwell.runtime.results import writes_of
 from stepwell.runtime.starts import create
 from stepwell.runtime.store import Op, StoredMoment
 from stepwell.runtime.terms import StartOptions, terms_of
+from stepwell.times import to_datetime
 
 H = TypeVar("H", bound=BaseHandle[Any, Any])
 
@@ -62,11 +63,12 @@ def fork(
 ) -> Op[H]:
     store = self._store
     id = store.new_id() if id is None else check_own_id("a run's id", id)
-    if "at" in options or not isinstance(writes, Mapping | None):
-        raise InvalidArgument("fork takes a mapping as writes=, and no at=")
+    if not isinstance(writes, Mapping | None):
+        raise InvalidArgument("fork takes a mapping as writes=")
     graph, source, at = yield from _at(self, revision)
     now = yield from store.now()
     inherited: StartOptions = {"priority": source.terms.priority, "labels": source.terms.labels}
+    inherited["at"] = None if source.terms.at is None else to_datetime(source.terms.at)
     terms = attrs.evolve(terms_of(inherited | options, now), origin=Origin(self.id, revision))
     command = Fork(source, at, writes_of(graph, self._program, writes or {}), terms)
     [created] = yield from create(store, graph, [decide(graph, Run(self.scope, id), command, now)])

@@ -75,7 +75,15 @@ def state_of(self: BaseHandle[S, O], graph: Graph, run: Run) -> S:
     if graph.input is not None:
         state, place = state[graph.input], "input"
         shape = program.fields[graph.input].shape if program else ANY
-    decoded: S = from_stored(shape, state, place, _only_adds(program, graph))
+    try:
+        decoded: S = from_stored(shape, state, place, _only_adds(program, graph))
+    except errors.DecodeError as error:
+        if program is None or program.graph.fingerprint == graph.fingerprint:
+            raise
+        raise errors.DecodeError(
+            f"{error}; it is of another version of the flow, so read it as JSON, with a handle "
+            f"from client.run({graph.name!r}, {run.id!r})"
+        ) from None
     return decoded
 
 

@@ -1,0 +1,59 @@
+"""The crashes and failures that a test has asked for, each of which happens once."""
+
+from collections.abc import Callable, Collection
+from typing import Any, Literal
+
+import attrs
+
+from stepwell.errors import Fail, InvalidArgument
+from stepwell.graph.compiler import Program
+from stepwell.graph.flow import Definition
+from stepwell.graph.parts import Body, identity
+
+When = Literal["before", "after"]
+NodeGiven = str | Callable[..., Any]
+"""A node's name or function, or an activity."""
+
+
+def node_name(programs: Collection[Program], node: NodeGiven) -> str:
+    wanted = node.name if isinstance(node, Definition) else node
+    names = {
+        found.name
+        for program in programs
+        for found in program.nodes.values()
+        if wanted == found.name or identity(wanted) in map(identity, (found.function, found.alias))
+    }
+    if len(names) != 1:
+        raise InvalidArgument(f"{node!r} must be one node of these flows, not {sorted(names)}")
+    return names.pop()
+
+
+def _refuse(_: object) -> None:
+    raise Fail("the test made it fail")
+
+
+@attrs.define
+class Faults:
+    crashes: list[tuple[When, int | str]] = attrs.Factory(list)
+    """Each at the commit with this number, or at the next with this node's result."""
+    failures: list[str] = attrs.Factory(list)
+    lost_results: list[str] = attrs.Factory(list)
+
+    def crashes_now(self, when: When, commit: int, nodes: Collection[str]) -> bool:
+        for crash in self.crashes:
+            if crash[0] == when and (crash[1] == commit or crash[1] in nodes):
+                self.crashes.remove(crash)
+                return True
+        return False
+
+    def failing_body(self, node: str) -> Body | None:
+        return Body(_refuse, False, False) if _take(self.failures, node) else None
+
+    def loses_result(self, node: str) -> bool:
+        return _take(self.lost_results, node)
+
+
+def _take(nodes: list[str], node: str) -> bool:
+    if found := node in nodes:
+        nodes.remove(node)
+    return found
