@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test conformance lint bench
+.PHONY: demo test conformance stress chaos fences pgbouncer lint bench
 
 demo: .venv/dev
 	$(BIN)/python examples/demo.py
@@ -12,6 +12,19 @@ test: .venv/dev
 # Also part of `make test`. CI=true makes a skipped test a failure.
 conformance: .venv/dev
 	CI=true $(BIN)/pytest -n 2 tests/conformance
+
+# The property tests, 20 times as long and with fresh seeds.
+stress: .venv/dev
+	STEPWELL_STRESS=20 $(BIN)/pytest -n 2 --timeout 0 tests/property
+
+chaos: .venv/dev
+	$(BIN)/python -m tests.chaos.storm
+
+fences: .venv/dev
+	$(BIN)/python -m tests.mutation.fences
+
+pgbouncer: .venv/dev
+	CI=true $(BIN)/pytest -n 2 --dist worksteal tests/contract tests/integration --pgbouncer
 
 lint: .venv/dev
 	$(BIN)/ruff check .

@@ -9,6 +9,7 @@ from hypothesis import settings
 
 from stepwell_postgres import local_database, migrate
 from stepwell_postgres.local.server import Server
+from tests.support.bouncer import pgbouncer
 from tests.support.database import Database
 from tests.support.examples import examples
 from tests.support.processes import Ledger
@@ -42,10 +43,21 @@ def server_url():
             yield stack.enter_context(local_database(Path(__file__).parents[1] / ".stepwell/tests"))
 
 
+def pytest_addoption(parser):
+    parser.addoption("--pgbouncer", action="store_true", help="put PgBouncer before the db fixture")
+
+
+@pytest.fixture(scope="session")
+def pooled_url(request, server_url):
+    wanted = request.config.getoption("--pgbouncer")
+    with pgbouncer(server_url, connections=20) if wanted else contextlib.nullcontext() as url:
+        yield url
+
+
 @pytest.fixture
-def db(server_url):
+def db(server_url, pooled_url):
     """A freshly migrated schema of its own."""
-    with Database(server_url) as database:
+    with Database(server_url, pooled=pooled_url) as database:
         yield database
 
 

@@ -30,18 +30,18 @@ class Ledger:
         until((self.directory / gate).exists, f"the gate {gate}", deadline=120)
 
 
-def spawn(db, *arguments):
+def spawn(db, *arguments, stderr=None):
     """A Python process that is killed, if need be, when the test ends."""
-    process = subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT)
+    process = subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT, stderr=stderr)
     db.callback(process.wait)
     db.callback(process.kill)
     return process
 
 
-def spawn_worker(db, module, ledger, url=None, **options):
+def spawn_worker(db, module, ledger, url=None, stderr=None, **options):
     """A process that runs the flows in `module.FLOWS`, with the ledger as their resources."""
-    options = json.dumps({"schema": db.schema, "url": url or db.url} | options)
-    return spawn(db, "-m", __name__, module, ledger.directory, options)
+    options = json.dumps(db.address(url) | options)
+    return spawn(db, "-m", __name__, module, ledger.directory, options, stderr=stderr)
 
 
 if __name__ == "__main__":

@@ -58,7 +58,11 @@ class Proxy:
                 if self.refusing:
                     client.close()
                     continue
-                link = Link(client, socket.create_connection(self._target))
+                try:
+                    link = Link(client, socket.create_connection(self._target))
+                except ConnectionError:  # The server is down.
+                    client.close()
+                    continue
                 self.links.append(link)
                 for ends in [(link.client, link.server), (link.server, link.client)]:
                     ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

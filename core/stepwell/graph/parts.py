@@ -121,4 +121,4 @@ class Parts:
 
 def identity(function: object) -> object:
     """A key for a function. Each look-up of a method makes a new, but equal, object."""
-    return function if inspect.ismethod(function) else id(function)
+    return function if inspect.ismethod(function) or inspect.isbuiltin(function) else id(function)

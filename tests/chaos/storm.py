@@ -1,0 +1,210 @@
+"""Three workers and many runs under every kind of fault, checked against an outside ledger.
+
+`python -m tests.chaos.storm --help` gives the options. It exits with 1 if a promise is broken.
+"""
+
+import argparse
+import collections
+import contextlib
+import itertools
+import logging
+import random
+import signal
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from stepwell import errors
+from stepwell_postgres.errors import DatabaseUnavailable
+from stepwell_postgres.local.server import Server
+from tests.chaos import flows
+from tests.support.database import Database
+from tests.support.processes import Ledger, spawn_worker
+from tests.support.proxy import Proxy
+
+LEASE = 2
+FAULTS = ["kill", "cut", "stop", "restart", "kill", "cut"]
+MOST_GROWTH = 1.15
+
+
+class Storm:
+    def __init__(self, db, server, ledger, seed):
+        self.db, self.server, self.ledger, self.random = db, server, ledger, random.Random(seed)
+        self.proxy = db.enter_context(Proxy(db.url))
+        self.client = db.client(self.proxy.url, patience=1)
+        self.log = db.enter_context((ledger.directory / "workers.log").open("w"))
+        self.workers = [self.spawn() for _ in range(3)]
+        self.counts, self.memory, self.calm = collections.Counter(), [], threading.Event()
+
+    def spawn(self):
+        options = {"lease": LEASE, "poll": 0.5, "stderr": self.log}
+        return spawn_worker(self.db, flows.__name__, self.ledger, self.proxy.url, **options)
+
+    def rage(self, pause):
+        """The first worker is never killed, so that a leak in it would show."""
+        for fault in itertools.cycle(FAULTS):
+            if self.calm.wait(self.random.uniform(0, 2 * pause)):
+                return
+            self.counts[fault] += 1
+            if fault == "kill":
+                self.workers[self.random.choice([1, 2])].kill()
+            elif fault == "stop":
+                worker = self.random.choice(self.workers)
+                worker.send_signal(signal.SIGSTOP)
+                time.sleep(self.random.uniform(0.5, 1.5) * LEASE)
+                worker.send_signal(signal.SIGCONT)
+            elif fault == "cut":
+                for link in list(self.proxy.links):
+                    # Some at once, and some when the next reply comes.
+                    link.doomed = True
+                    self.random.random() < 0.5 and link.cut()
+            else:
+                self.server.stop("immediate")
+                self.server.start()
+            self.replace_the_dead()
+
+    def replace_the_dead(self):
+        """One that opens during an outage gives up, as it would on a wrong URL."""
+        for n in (1, 2):
+            with contextlib.suppress(Exception):
+                self.workers[n].wait(0.05)
+                self.workers[n] = self.spawn()
+
+    def persist(self, call):
+        while True:
+            try:
+                return call()
+            except DatabaseUnavailable:
+                self.counts["calls repeated"] += 1
+
+    def begin(self, number):
+        flow = flows.KINDS[number % 4]
+        run = self.persist(lambda: self.client.start(flow, flows.Job(number), id=str(number)))
+        self.ledger.record("started", number)
+        for n in (1, 2, 3) if flow is flows.signalled else ():
+            self.persist(lambda n=n: run.signal(flows.add, [n], id=str(n)))
+            self.ledger.record("signalled", number, n)
+
+    def operate(self):
+        """Do what a person on call would. An effect that has not shown yet may still be coming."""
+        charged = {int(number) for (number,) in self.ledger.entries("charged")}
+        for found in self.client.runs(status="suspended", limit=10_000):
+            run = self.client.run(found.flow, found.id)
+            seen = run.describe()
+            code = seen.suspension.code
+            if code != "effect_unknown":
+                run.release()
+            elif seen.state in charged:
+                run.resolve(result=1)
+            else:
+                run.resolve(retry=True)
+            self.counts[code] += 1
+
+    def run(self, total, seconds, pause):
+        began = time.monotonic()
+
+        def paced(number):
+            time.sleep(max(began + seconds * number / total - time.monotonic(), 0))
+            self.begin(number)
+            if number % max(total // 100, 1) == 0:
+                self.memory.append(psutil.Process(self.workers[0].pid).memory_info().rss / 2**20)
+
+        with ThreadPoolExecutor(9) as threads:
+            raging = threads.submit(self.rage, pause)
+            try:
+                list(threads.map(paced, range(total)))
+            finally:
+                self.calm.set()
+            raging.result()
+        deadline = time.monotonic() + 60
+        while self.db.value("select count(*) from runs where ended_at is null"):
+            if time.monotonic() > deadline:
+                break
+            self.replace_the_dead()
+            # Only once all has come to rest has every worker either made its effect or given up.
+            if not self.db.value("select count(*) from runs where wake_at is not null"):
+                with contextlib.suppress(DatabaseUnavailable):
+                    self.operate()
+        self.counts["seconds"] = round(time.monotonic() - began)
+
+    def broken_promises(self):
+        db, client, ledger = self.db, self.db.client(), self.ledger
+        started = [int(number) for (number,) in ledger.entries("started")]
+        broken = collections.Counter()
+        broken["runs stuck"] = db.value("select count(*) from runs where ended_at is null")
+        broken["gaps or doubles in a history"] = db.value(
+            "select count(*) from runs r where (revision, revision) <> "
+            "(select count(*), max(revision) from moments m "
+            "where m.run_id = r.id and m.scope = r.scope)"
+        )
+        sent = collections.defaultdict(set)
+        for number, n in ledger.entries("signalled"):
+            sent[int(number)].add(int(n))
+        for number in started:
+            try:
+                seen = client.run(flows.KINDS[number % 4], str(number)).describe()
+            except errors.RunNotFound:
+                broken["starts lost"] += 1
+                continue
+            broken["signals lost"] += len(sent[number] - set(seen.state.parts))
+            status = "failed" if flows.is_refunded(number) else "completed"
+            broken["wrong results"] += (seen.status, seen.state) != (status, flows.expected(number))
+        charges = collections.Counter(int(number) for (number,) in ledger.entries("charged"))
+        sagas = [number for number in started if flows.KINDS[number % 4] is flows.saga]
+        broken["once-effects repeated or missed"] = sum(charges[number] != 1 for number in sagas)
+        refunded = {int(number) for (number,) in ledger.entries("refunded")}
+        broken["wrong refunds"] = len(refunded ^ set(filter(flows.is_refunded, started)))
+        broken["deaths of the first worker"] = int(self.workers[0].poll() is not None)
+        early, late = self.megabytes()
+        broken["growth of memory"] = int(late > MOST_GROWTH * early)
+        self.counts.update(runs=len(started), signals=len(ledger.entries("signalled")))
+        self.counts["moments"] = db.value("select count(*) from moments")
+        return +broken
+
+    def megabytes(self):
+        """The first worker's, in the second quarter of the load and in the last."""
+        quarter = len(self.memory) // 4
+        return map(statistics.median, [self.memory[quarter : 2 * quarter], self.memory[-quarter:]])
+
+
+def storm(directory, total, seconds, pause, seed):
+    """Returns the broken promises, and the counts of what happened."""
+    server = Server(directory / "server")
+    server.start()
+    try:
+        with Database(server.url) as db:
+            raging = Storm(db, server, Ledger(directory), seed)
+            raging.run(total, seconds, pause)
+            broken = raging.broken_promises()
+            early, late = raging.megabytes()
+            return broken, {**raging.counts, "MB early": round(early), "MB late": round(late)}
+    finally:
+        server.stop("immediate")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=20_000)
+    parser.add_argument("--seconds", type=float, default=120, help="over which the runs start")
+    parser.add_argument("--pause", type=float, default=1, help="mean seconds between faults")
+    parser.add_argument("--seed", type=int, default=random.randrange(10**6))
+    options = parser.parse_args()
+    logging.disable(logging.WARNING)
+    with tempfile.TemporaryDirectory() as directory:
+        broken, counts = storm(
+            Path(directory), options.runs, options.seconds, options.pause, options.seed
+        )
+    for name, count in {"seed": options.seed, **counts}.items():
+        print(f"{name:20}{count:>10,}")
+    print("broken promises:", dict(broken) or "none")
+    sys.exit(bool(broken))
+
+
+if __name__ == "__main__":
+    main()
