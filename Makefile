@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test conformance stress chaos fences pgbouncer lint bench
+.PHONY: demo test conformance stress chaos fences mutants pgbouncer lint bench
 
 demo: .venv/dev
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,9 @@ chaos: .venv/dev
 
 fences: .venv/dev
 	$(BIN)/python -m tests.mutation.fences
+
+mutants: .venv/dev
+	$(BIN)/python -m tests.mutation.mutants
 
 pgbouncer: .venv/dev
 	CI=true $(BIN)/pytest -n 2 --dist worksteal tests/contract tests/integration --pgbouncer

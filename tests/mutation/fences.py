@@ -39,7 +39,7 @@ BREAKS = [
         COMMIT,
         "mail.count > coalesce(cardinality(b.taken), 0)",
         "false",
-        "tests/integration/test_concurrency.py tests/contract/test_waits.py",
+        "tests/integration/test_wakeups.py",
     ),
     (
         "wake-up by the sweep",
@@ -53,21 +53,21 @@ BREAKS = [
         "migrations/0002_clients.sql",
         "    if not found then\n        return false;\n    end if;\n    update runs set queued",
         "    if not found then\n        return true;\n    end if;\n    update runs set queued",
-        WORKERS,
+        "tests/integration/test_wakeups.py",
     ),
     (
         "cancel voids a moment",
         COMMIT,
         "mail.stops > coalesce(b.stops, 0)",
         "false",
-        "tests/integration/test_families.py tests/property/test_workers.py",
+        "tests/integration/test_wakeups.py",
     ),
     (
         "signal beats a timeout",
         COMMIT,
         "when mail.early > b.early then 'beaten'",
         "",
-        "tests/integration tests/contract/test_waits.py -k beat",
+        "tests/integration/test_wakeups.py",
     ),
     (
         "schedule's token",

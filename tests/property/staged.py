@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from stepwell import START, Ask, Fail, Flow, Limit, Map, Retry, Sleep, Wait, activity, reducers
 
+ENDED = ("completed", "failed", "cancelled")
 nodes = st.fixed_dictionaries(
     {
         "kind": st.sampled_from(
@@ -120,12 +121,14 @@ def build(spec):
     return [flow, triple, triple_once]
 
 
+def send_signals(run, flow):
+    """Every one, or again."""
+    for name in flow.document["signals"] if run.describe().status not in ENDED else ():
+        run.signal(name, int(name[-2:]), id=name)
+
+
 def feed(run, flow):
-    """Send every signal, or again, and answer every open question."""
-    for name in (
-        flow.document["signals"] if run.describe().status in ("ready", "running", "waiting") else ()
-    ):
-        run.signal(name, len(name) + int(name[-2:]), id=name)
+    send_signals(run, flow)
     for question in run.questions():
         run.answer(question, 1000)
 

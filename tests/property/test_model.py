@@ -1,13 +1,13 @@
 """The core against the reference model, one happening at a time."""
 
-from hypothesis import settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from stepwell import events
 from stepwell.machine.stored import dump_snapshot, load_snapshot
 from tests.property.model import Model
-from tests.property.scripts import Play, happening, restarted
+from tests.property.scripts import Play, happening, happenings, restarted
 from tests.property.specs import MAX_STEPS, NODES, specs
 from tests.support.examples import examples
 
@@ -80,5 +80,22 @@ class CoreAndModel(RuleBasedStateMachine):
         assert len(made) == len(set(made))
 
 
+def check(spec, script):
+    """The same, for a script that has been drawn already."""
+    machine = CoreAndModel()
+    machine.start(spec)
+    for number, step in enumerate(script):
+        machine.happen(step, {9: "log", 14: "snapshot"}.get(number, "memory"))
+        machine.they_agree()
+        machine.children_that_nobody_waits_for_have_been_told_to_stop()
+    machine.teardown()
+
+
+@examples(100)
+@given(specs(), happenings)
+def test_long_scripts(spec, script):
+    check(spec, script)
+
+
 TestCoreAndModel = CoreAndModel.TestCase
-TestCoreAndModel.settings = settings(examples(150), stateful_step_count=60)
+TestCoreAndModel.settings = settings(examples(80), stateful_step_count=60)

@@ -18,7 +18,7 @@ from stepwell import errors, events
 from stepwell.machine import Run
 from stepwell.testing import Runner
 from stepwell_postgres.errors import StaleEpoch
-from tests.property.staged import Tally, World, build, feed, outcome, staged
+from tests.property.staged import Tally, World, build, feed, outcome, send_signals, staged
 from tests.property.stepped import SteppedWorker
 from tests.support.database import Database
 from tests.support.examples import examples
@@ -28,7 +28,17 @@ index = st.integers(0, 5)
 MOVES = [
     *["work"] * 12,
     *["execute", "deliver", "finish", "claim", "feed"] * 2,
-    *["lose_reply", "roll_back", "hint", "renew", "expire", "expire", "mend", "suspend"],
+    *[
+        "lose_reply",
+        "roll_back",
+        "hint",
+        "renew",
+        "expire",
+        "expire",
+        "mend",
+        "suspend",
+        "signal_locked",
+    ],
 ]
 
 
@@ -112,6 +122,12 @@ class Workers(RuleBasedStateMachine):
         tokens = "select run_id, revision, token from moments where revision > 1"
         before = set(self.rows(tokens))
         request.execute()
+        if "commit_moments" in request.query.sql:
+            parked = "select id from runs where claim is null and ended_at is null and not queued"
+            assert not any(
+                claims.get(id)
+                for (id,) in self.rows(f"{parked} and id in (select run_id from inbox)")
+            )
         assert all(claims[id] == token for id, _, token in set(self.rows(tokens)) - before)
 
     def request(self, worker, which):
@@ -163,6 +179,12 @@ class Workers(RuleBasedStateMachine):
 
     def feed(self, _, which):
         feed(self.run(which), self.flows[0])
+
+    def signal_locked(self, _, which):
+        """As if each row were in the middle of a commit that has not seen the signal."""
+        with self.sql.transaction():
+            self.sql.execute("select from runs for no key update")
+            send_signals(self.run(which), self.flows[0])
 
     def suspend(self, _, which):
         self.run(which).suspend("look")
@@ -227,6 +249,8 @@ class Workers(RuleBasedStateMachine):
             history = self.run(n).history()
             assert [entry.revision for entry in history] == [*range(1, len(history) + 1)]
             assert visits_in(history) == visits_in(expected.history())
+            names = [e.signal.name for h in history for e in h.events if type(e) is events.Received]
+            assert len(names) == len(set(names))
 
 
 def visits_in(history):
