@@ -238,3 +238,17 @@ def test_a_runner_soon_gives_up_on_a_parked_run_beside_a_schedule():
     with pytest.raises(errors.ResultTimeout):
         runner.start(flow, State()).result()
     assert len(runner.runs(beat, limit=10_000)) < 2000
+
+
+def test_resuming_keeps_a_tick_that_is_still_ahead_or_was_never_paused():
+    ticks = []
+    runner = Runner([flow := recording(ticks)])
+    began, schedule = runner.now, runner.schedule("s")
+    schedule.set(flow, State(), every=HOUR)
+    schedule.pause()
+    schedule.resume()
+    runner.restart([])
+    runner.advance(HOUR)
+    assert not schedule.resume()
+    runner.restart([flow])
+    assert ticks == [began + HOUR]

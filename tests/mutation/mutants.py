@@ -17,16 +17,29 @@ from tests.support.examples import examples
 
 ROOT = Path(__file__).parents[2]
 TREE = ROOT / ".stepwell/mutation"
+# They need a server or another process, read the source, or wait in real time.
+LEFT_OUT = [
+    "postgres",
+    "processes",
+    "traceback",
+    "purity",
+    "error_table",
+    "times_out",
+    "1500",
+    "500_runs",
+    "test_exploration.py",
+]
 SETTINGS = """
 [tool.mutmut]
 source_paths = ["stepwell"]
 only_mutate = ["stepwell/machine/*"]
 also_copy = ["examples", "docs", "cases.json"]
+disable_mutation_types = ["string.wrap", "string.lower", "string.upper"]
 timeout_multiplier = 3
 use_git_change_detection = false
 pytest_add_cli_args = ["--import-mode=importlib", "-p", "no:xdist", "-p", "no:stepwell", "-k", "{}"]
 pytest_add_cli_args_test_selection = ["tests/unit", "tests/contract", "tests/test_cases.py"]
-""".format("not postgres and not purity and not error_table and not exploration or crash")
+""".format(" and ".join(f"not {word}" for word in LEFT_OUT))
 NO_DATABASE = """
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if "db" not in item.fixturenames]
@@ -34,12 +47,20 @@ def pytest_collection_modifyitems(items):
 REPLAY = """
 import json, pathlib, pytest
 from tests.property.test_model import check
+from tests.property.test_past import check_forks, check_retry
+
+from tests.property.test_schedules import test_the_latest_tick_of_an_interval
 
 CASES = json.loads(pathlib.Path("cases.json").read_text())
 
 @pytest.mark.parametrize("part", range(10))
 def test_cases(part):
     for case in CASES[part::10]:
+        check(*case)
+
+@pytest.mark.parametrize("check", [check_forks, check_retry])
+def test_past(check):
+    for case in CASES[:200]:
         check(*case)
 """
 

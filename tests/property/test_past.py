@@ -3,8 +3,15 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stepwell import errors
+from stepwell import errors, events
+from stepwell.machine import Run, decide, fold
+from stepwell.machine.commands import Fork, Revive
+from stepwell.machine.results import Result
+from stepwell.machine.retrying import setback
+from stepwell.machine.run import Terms
 from stepwell.testing import Runner
+from tests.property.scripts import BLANK, happenings, play, restarted
+from tests.property.specs import specs
 from tests.property.staged import Tally, World, build, feed, outcome, staged
 from tests.support.examples import examples
 
@@ -77,3 +84,78 @@ def test_a_fork_or_a_load_from_any_revision_ends_alike(spec, data):
     else:
         assert finish(runner, fork, flows) == expected
         assert keys.isdisjoint(world.calls)
+
+
+def standing(run):
+    """All that decides what a run does next, but for its times, its attempts and its children."""
+    return (
+        *(run.state, run.sealed, run.joins, run.last_signal, run.reached_end, run.dead_end),
+        [(v.node, v.number, v.error) for v in run.visits.values()],
+        [(w.visit, w.signals, w.question, w.answer, w.calls) for w in run.waits.values()],
+        [(number, signal.name, signal.value) for number, signal in run.mailbox.items()],
+    )
+
+
+@examples(60)
+@given(specs(), happenings)
+def test_a_fork_of_any_run_stands_where_its_source_did(spec, script):
+    check_forks(spec, script)
+
+
+def check_forks(spec, script):
+    played = play(spec, script)
+    graphs = {program.graph.fingerprint: program.graph for program in played.versions.values()}
+    for moment in played.moments:
+        source, graph = moment.run, graphs[moment.run.fingerprint]
+        command = Fork(source, moment.at, Result(), Terms())
+        try:
+            fork = decide(graph, Run("scope", "fork"), command, moment.at + 7).run
+        except errors.CannotFork:
+            undoes = any(
+                w.node in graph.undos and w.progress.completed for w in source.waits.values()
+            )
+            assert source.closing or source.ending or undoes
+            continue
+        assert (standing(fork), fork.adopted) == (standing(source), source.adopted)
+        assert not any([fork.debts, fork.detached, fork.hindrances, source.closing])
+        assert not any(v.result or v.permit or v.attempt > 1 for v in fork.visits.values())
+        for ours, theirs in zip(fork.waits.values(), source.waits.values(), strict=True):
+            assert ours.deadline == (theirs.deadline and theirs.deadline + 7)
+            assert not ours.progress.running()
+        for ours, theirs in zip(fork.mailbox.values(), source.mailbox.values(), strict=True):
+            assert ours.at - theirs.at == 7 * (ours.name == "unkept")
+
+
+@examples(100)
+@given(specs(), happenings)
+def test_a_retry_of_any_failed_run_stands_before_the_failure(spec, script):
+    check_retry(spec, script)
+
+
+def check_retry(spec, script):
+    played = play(spec, script)
+    if played.run.ending != "failed":
+        return
+    history = [(moment.at, moment.events) for moment in played.moments]
+    log = [event for moment in played.moments for event in moment.events]
+    try:
+        found = setback(BLANK, history, played.now)
+        played.loaded = played.run
+        played.commit(Revive(found.before, set(found.suspects.values())))
+    except errors.CannotRetry:
+        is_undone = any(isinstance(event, events.Undoing) for event in log)
+        assert is_undone or played.run.failure.code in ("dead_end", "incomplete_join")
+        return
+    [failed] = [event for event in log if isinstance(event, events.Failed)]
+    ends = [failed, *(e for e in log if isinstance(e, events.Resumed) and e.visit == failed.wait)]
+    before, run = fold(BLANK, [log[: log.index(ends[-1])]]), played.run
+    assert (run.ending, run.closing, run.failure, run.steps) == (None, None, None, 0)
+    assert (run.debts, run.debt_state) == (before.debts, before.debt_state)
+    if run.fingerprint == before.fingerprint and run.last_signal == before.last_signal:
+        assert standing(run) == standing(before)
+    assert not any(wait.unhandled_failures() for wait in run.waits.values())
+    for node, visit in run.visits.items():
+        earlier = before.visits[node].result
+        is_kept = earlier and not earlier.failure and node != failed.failure.node
+        assert visit.result == earlier if is_kept else not (visit.result and visit.result.failure)
+    assert restarted(run, played.moments) == run
