@@ -36,7 +36,7 @@ lint: .venv/dev
 	$(BIN)/lint-imports
 
 bench: .venv/bench
-	$(BIN)/python benchmarks/chain.py
+	$(BIN)/python -m benchmarks.compare --json .stepwell/bench.json
 
 # One stamp file for each extra that has been installed.
 .venv/dev .venv/bench: pyproject.toml | $(BIN)/pip

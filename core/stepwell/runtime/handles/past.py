@@ -10,7 +10,7 @@ from stepwell.graph.graph import Graph
 from stepwell.limits import check_actor, check_count, check_reason
 from stepwell.machine import Moment, Run, decide
 from stepwell.machine.commands import Fork, Revive
-from stepwell.machine.events import Adopted, Started
+from stepwell.machine.events import Adopted, Baseline, ChildrenStarted, Started
 from stepwell.machine.retrying import check_retriable, setback
 from stepwell.machine.run import Origin
 from stepwell.machine.stored import load_events, load_run
@@ -131,5 +131,6 @@ def export(self: BaseHandle[S, O]) -> Op[str]:
             named = event if isinstance(event, Started | Adopted) else getattr(event, "run", None)
             if named:
                 graphs[named.fingerprint] = yield from self._graph(named.fingerprint)
-        ids += [child for child, _ in (yield from self._store.children(self.scope, id))]
+        if any(isinstance(event, ChildrenStarted | Baseline) for event in events):
+            ids += [child for child, _ in (yield from self._store.children(self.scope, id))]
     return dump_export(Export(self.scope, graphs.values(), histories))
