@@ -203,3 +203,16 @@ def test_scopes_take_turns_at_a_shared_rate():
         runner.scoped(scope).start_many(flow, [State()] * count)
     runner.advance(timedelta(days=9))
     assert "".join(order) == "aababaa"
+
+
+def test_a_new_key_waits_for_its_own_slot():
+    def hold(state):
+        if state.n:  # Within the node, the run has its slot.
+            other = runner.start(flow, State(text="bob"))
+            runner.advance()
+            seen.append(other.describe().status)
+
+    limit, seen = Limit(concurrency=1, key=F.text), []
+    runner = Runner([flow := limited(lambda state: {"text": "ann"}, hold, limits=limit)])
+    runner.start(flow, State(1, "ann"))
+    assert seen == ["waiting"]

@@ -252,3 +252,16 @@ def test_resuming_keeps_a_tick_that_is_still_ahead_or_was_never_paused():
     assert not schedule.resume()
     runner.restart([flow])
     assert ticks == [began + HOUR]
+
+
+def test_missed_ticks_that_wait_for_each_other_start_one_at_a_time():
+    starts = []
+    runner = Runner([flow := line(lambda state, ctx: starts.append(ctx.now) or Sleep(600))])
+    runner.schedule("s").set(flow, State(), every=HOUR, overlap="wait", missed="all")
+    runner.restart([])
+    runner.advance(3 * HOUR)
+    runner.restart([flow])
+    runner.advance(0.9 * HOUR)
+    gaps = [(b - a).total_seconds() for a, b in itertools.pairwise(starts)]
+    assert len(gaps) == 2
+    assert all(600 <= gap <= 660 for gap in gaps)

@@ -41,6 +41,10 @@ pytest_add_cli_args = ["--import-mode=importlib", "-p", "no:xdist", "-p", "no:st
 pytest_add_cli_args_test_selection = ["tests/unit", "tests/contract", "tests/test_cases.py"]
 """.format(" and ".join(f"not {word}" for word in LEFT_OUT))
 NO_DATABASE = """
+from tests.support.waiting import until
+
+until.__defaults__ = None, 0.2  # A Runner that has not got there never will.
+
 def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if "db" not in item.fixturenames]
 """
