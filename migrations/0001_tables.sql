@@ -226,30 +226,34 @@ return p_moments >= 100;
 -- later, so a run stays in order; a reader stays below the oldest open transaction, so it skips
 -- nothing. Transaction ids start again in a restored store. A new epoch therefore has a new base,
 -- and until it gets one, a store whose row was restored from a dump counts from far ahead.
-create function feed_position(p_transaction xid8) returns bigint
-language plpgsql stable set search_path from current as $$
-begin
-    return p_transaction::text::bigint
-        + (select base + case when xmin = written_by then 0 else 1::bigint << 40 end from store);
-end $$;
+create function feed_position(p_transaction xid8, p_base bigint, p_is_original boolean)
+returns bigint language sql stable
+return p_transaction::text::bigint + p_base + case when p_is_original then 0 else 1::bigint << 40 end;
 
 -- Whether this is a caller's transaction, which may stay open for long.
 create function is_joined() returns boolean language sql stable
 return current_setting('stepwell.joined', true) is not distinct from 'on';
 
 -- Volatile, and called first: its lock on `store` lasts to the commit, so that no write can cross
--- a change of the epoch.
-create function check_epoch(p_epoch uuid) returns void language plpgsql
-set search_path from current as $$
+-- a change of the epoch. Returns the place in the feed of a transaction, if one is given.
+--
+-- Only other functions call it and the next, so they inherit their settings, which cost time to set.
+create function check_epoch(p_epoch uuid, p_transaction xid8 default null) returns bigint
+language plpgsql as $$
+declare
+    v_position bigint;
 begin
-    if not exists (select from store where epoch = p_epoch) then
+    select feed_position(p_transaction, base, xmin = written_by) into v_position
+    from store where epoch = p_epoch;
+    if not found then
         raise 'the epoch has changed' using errcode = 'SW001';
     end if;
+    return v_position;
 end $$;
 
 -- Begins a client's call. Under row-level security, the rest of the transaction sees one scope.
 create function enter_scope(p_epoch uuid, p_scope text, p_writing boolean) returns void
-language plpgsql set search_path from current as $$
+language plpgsql as $$
 begin
     perform check_epoch(p_epoch), set_config('stepwell.scope', p_scope, true);
     if p_writing and not is_joined() then

@@ -60,7 +60,7 @@ declare
     v_position bigint;
 begin
     perform enter_scope(p_epoch, p_scope, true);
-    v_position := feed_position(pg_current_xact_id());
+    v_position := check_epoch(p_epoch, pg_current_xact_id());
     -- In key order, so that two batches cannot deadlock.
     with batch as materialized (
         select distinct on (b.scope collate "C", b.id collate "C") b.*

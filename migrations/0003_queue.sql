@@ -187,7 +187,15 @@ begin
                 status = case when holds is null then 'running' else status end
             from picked p where r.ctid = p.row
             returning p.scope, p.share, p.priority, p.queues_last, p.wake_at, json_build_array(
-                r.scope, id, fingerprint, p.inherited, micros(created_at), claim, emitted
+                r.scope, id, fingerprint, p.inherited, micros(created_at), claim, emitted, (
+                    -- A new run that is small and has no mail needs no load.
+                    select array[m.format::text, m.events::text] from moments m
+                    where r.revision = 1 and (m.scope, m.run_id, m.revision) = (r.scope, r.id, 1)
+                        and pg_column_size(m.events) < 500 and pg_column_compression(m.events) is null
+                        and not exists (
+                            select from inbox i where (i.scope, i.run_id) = (r.scope, r.id) offset 0
+                        )
+                )
             ) as run
         )
         select v_runs || array(

@@ -118,8 +118,7 @@ declare
     v_position bigint;
     v_entry record;
 begin
-    perform check_epoch(p_epoch);
-    v_position := feed_position(pg_current_xact_id());
+    v_position := check_epoch(p_epoch, pg_current_xact_id());
     for v_entry in
         with judged as materialized (
             select b.*, r.ctid as row, mail.count > coalesce(cardinality(b.taken), 0) as mail,

@@ -151,7 +151,9 @@ begin
 end $$;
 
 create function feed_horizon() returns bigint language sql stable
-return feed_position(pg_snapshot_xmin(pg_current_snapshot()));
+return (
+    select feed_position(pg_snapshot_xmin(pg_current_snapshot()), base, xmin = written_by) from store
+);
 
 -- The moments after a place. Those that an open transaction could still come before have no events.
 -- A last row has only a place: how far moments have been pruned.

@@ -22,7 +22,7 @@ begin
     with moved as (
         update runs set
             revision = revision + 1,
-            position = greatest(position, (select feed_position(pg_current_xact_id()))),
+            position = greatest(position, (select check_epoch(p_epoch, pg_current_xact_id()))),
             holds = case
                 when p_hold then holds || p_code else nullif(array_remove(holds, p_code), '{}')
             end,

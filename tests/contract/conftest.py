@@ -4,6 +4,7 @@ import contextlib
 import inspect
 
 import pytest
+from psycopg.conninfo import make_conninfo
 
 from stepwell import AsyncHandle, AsyncReceiver, AsyncScheduleHandle, AsyncStream
 from stepwell.testing import Runner
@@ -64,7 +65,10 @@ class OnPostgres(InProcess):
             self._worker = self._db.worker(flows, **self._options)
 
     def _client(self):
-        return self._db.client(poll=600)
+        # At an address of its own, so that its hints go by NOTIFY and not within the process.
+        address = self._db.address()
+        url = make_conninfo(address["url"], application_name="apart")
+        return self._db.client(url, poll=600, listen_url=address.get("listen_url"))
 
     def _start(self):
         self._worker.__enter__()

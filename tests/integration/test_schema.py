@@ -59,9 +59,9 @@ def test_an_outdated_schema_is_brought_up_to_date(empty, monkeypatch):
         ("drop index runs_queue", SchemaAltered, "index runs_queue"),
         ("alter table runs drop column unread", SchemaAltered, "column runs.unread"),
         (
-            "create or replace function check_epoch(p_epoch uuid) returns void language sql as ''",
+            "create or replace function pause_store() returns void language sql as ''",
             SchemaAltered,
-            "function check_epoch",
+            "function pause_store",
         ),
     ],
 )

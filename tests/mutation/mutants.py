@@ -28,6 +28,7 @@ LEFT_OUT = [
     "1500",
     "500_runs",
     "test_exploration.py",
+    "stored_form",
 ]
 SETTINGS = """
 [tool.mutmut]

@@ -233,7 +233,12 @@ class Workers(RuleBasedStateMachine):
             return not self.rows("select from runs where ended_at is null")
 
         with self.db.worker(self.flows, resources=self.world, poll=600):
-            until(have_ended, "the runs to end", deadline=10)
+            try:
+                until(have_ended, "the runs to end", deadline=10)
+            except AssertionError as error:
+                for table in ("runs", "moments", "inbox", "gates", "tickets"):
+                    error.add_note(f"{table}: {self.rows(f'select to_jsonb(t) from {table} t')}")
+                raise
         runner = Runner(self.flows, resources=(ideal := World()))
         expected = runner.start(self.flows[0], Tally())
         for _ in range(4):

@@ -9,7 +9,8 @@ import asyncio
 import functools
 import hashlib
 import logging
-from collections.abc import Callable, Iterable
+import threading
+from collections.abc import Callable, Iterable, Sequence
 
 import psycopg
 from psycopg import AsyncConnection
@@ -18,11 +19,11 @@ from stepwell.machine.run import CHILD_MARK
 from stepwell.runtime.store import Mark, Op
 from stepwell_postgres.io.address import CONNECT, unavailable
 from stepwell_postgres.io.driver import cut, cut_after, end_tasks
-from stepwell_postgres.io.requests import Query
+from stepwell_postgres.io.nearby import LISTENERS, Announcement, signature
 
 log = logging.getLogger("stepwell")
 
-DUE, MAIL, ENDED, CHANGED, FROM = "d", "m", "e", "c", "f"
+DUE, MAIL, ENDED, CHANGED = "d", "m", "e", "c"
 ANY_DUE, SCHEDULE = DUE, "s"
 _PER_NOTIFICATION = 500
 """A payload holds 8,000 bytes."""
@@ -56,28 +57,48 @@ def of_mark(mark: Mark) -> str:
     return stream(mark.scope, mark.name)
 
 
-def announce(channel: str, hints: Iterable[str], *signature: str) -> Op[None]:
-    """With a `signature`, a sender can tell its own notifications."""
+def announce(channel: str, hints: Iterable[str], sender: object = None) -> Op[None]:
     hints = list(hints)
     for start in range(0, len(hints), _PER_NOTIFICATION):
-        payload = " ".join([*signature, *hints[start : start + _PER_NOTIFICATION]])
-        yield Query("select pg_notify(%s, %s)", (channel, payload), best_effort=True)
+        some = hints[start : start + _PER_NOTIFICATION]
+        yield Announcement(
+            "select pg_notify(%s, %s)", (channel, " ".join(some)), True, some, sender
+        )
 
 
 class Listener:
     """Calls `hear` with the hints of each notification, and with None when some may be lost."""
 
     def __init__(
-        self, conninfo: str, channel: str, poll: float, hear: Callable[[list[str] | None], None]
+        self,
+        conninfo: str,
+        home: str,
+        channel: str,
+        poll: float,
+        hear: Callable[[Sequence[str] | None], None],
     ) -> None:
+        """It listens at `conninfo`. Its owner's other connections go to `home`."""
+        self._loop, self._signature = asyncio.get_running_loop(), signature(home)
+        self._thread = threading.get_ident()
+        LISTENERS[self.hear_nearby] = home, channel
         self._conninfo, self._channel, self._hear = conninfo, channel, hear
         self._poll, self._interval = poll, max(2 * poll, 1.0)
         self._connection: AsyncConnection[object] | None = None
         self._closed = False
         self._task = asyncio.create_task(self._keep_listening())
 
+    def hear_nearby(self, heard: Sequence[str]) -> None:
+        if threading.get_ident() == self._thread and self._loop.is_running():
+            self._hear(heard)
+            return
+        try:
+            self._loop.call_soon_threadsafe(self._hear, heard)
+        except RuntimeError:  # Its loop has closed without it.
+            LISTENERS.pop(self.hear_nearby, None)
+
     async def close(self) -> None:
         self._closed = True
+        LISTENERS.pop(self.hear_nearby, None)
         if self._connection:
             cut(self._connection)
             await asyncio.wait([self._task], timeout=0.05)
@@ -108,7 +129,8 @@ class Listener:
         self._hear(None)
         while True:
             async for notification in connection.notifies(timeout=self._interval):
-                self._hear(notification.payload.split())
+                if not notification.payload.startswith(self._signature):
+                    self._hear(notification.payload.split())
             # Only a round trip shows that a quiet connection has not been black-holed.
             with cut_after(self._interval, connection):
                 await connection.execute(listen)

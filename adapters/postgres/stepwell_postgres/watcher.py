@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from stepwell.errors import InvalidArgument
@@ -23,7 +24,9 @@ class Watcher:
         self._unchecked: dict[asyncio.Future[Any], tuple[Watch, bool]] = {}
         """Each with whether it is checked only because a hint may have been lost."""
         self._work = asyncio.Event()
-        self._listener = hints.Listener(conninfo, channel, poll, self._hear)
+        self._listener = hints.Listener(
+            conninfo, driver.address.conninfo, channel, poll, self._hear
+        )
         self._tasks = [asyncio.create_task(self._check()), asyncio.create_task(self._tick())]
 
     async def watch(self, watch: Watch) -> Any:
@@ -48,7 +51,7 @@ class Watcher:
         await self._listener.close()
         await end_tasks(self._tasks)
 
-    def _hear(self, heard: list[str] | None) -> None:
+    def _hear(self, heard: Sequence[str] | None) -> None:
         for hint in self._waiters if heard is None else heard:
             for future, watch in self._waiters.get(hint, {}).items():
                 if heard is not None or future not in self._unchecked:

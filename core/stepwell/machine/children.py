@@ -44,9 +44,10 @@ def start_children(draft: Draft) -> None:
                 Parent(ancestors, wait.visit, index, has_undo),
             )
             trace = wait.calls.trace or run.trace
-            events = [
+            events: list[e.Event] = [
                 e.Started(callee.flow, callee.fingerprint, draft.now, state, parent, trace, terms)
             ]
+            events += [e.Scheduled(callee.node, 1)] if callee.node else []
             child = fold(Run(run.scope, f"{prefix}{index}"), [events])
             draft.children.append(Moment(0, events, child, draft.now))
         draft.emit(e.ChildrenStarted(wait.visit, count))

@@ -29,6 +29,8 @@ class Callee:
     flow: str
     fingerprint: str
     into: str | None = None
+    node: str | None = None
+    """An activity's one node. Scheduling it at the start spares each child a commit."""
 
 
 @attrs.frozen

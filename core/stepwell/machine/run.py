@@ -59,9 +59,12 @@ class Terms:
 NO_TERMS = Terms()
 
 
-@attrs.frozen
+@attrs.define
 class Visit:
-    """One turn of a node in the current superstep, over all of its attempts."""
+    """One turn of a node in the current superstep, over all of its attempts.
+
+    Nothing assigns to one. It is not frozen since every step makes one, and that takes longer.
+    """
 
     node: str
     number: int
@@ -247,7 +250,7 @@ class Run:
     visits: dict[str, Visit] = attrs.Factory(dict)
     """The current superstep, by node."""
     last_visit: int = 0
-    """0 until the edges from START have fired, which a child or a delayed start puts off."""
+    """0 until the edges from START have fired, which a sub-flow or a delayed start puts off."""
     steps: int = 0
     """Supersteps since the last real wait."""
     waits: dict[int, OpenWait] = attrs.Factory(dict)

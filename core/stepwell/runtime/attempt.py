@@ -1,8 +1,8 @@
 """The node executor: one attempt at a task, from the state object to a `Report`."""
 
 import asyncio
-import contextlib
 import contextvars
+import functools
 import inspect
 import logging
 from collections.abc import Awaitable, Callable
@@ -21,6 +21,7 @@ from stepwell.runtime.context import Context, log_fields
 from stepwell.runtime.deploys import revive
 from stepwell.runtime.items import stored_item
 from stepwell.runtime.results import failed, result_of
+from stepwell.runtime.threads import returns_to
 from stepwell.runtime.vetting import check_state_accepts
 from stepwell.runtime.view import View
 from stepwell.values.shape import Json, Shape
@@ -182,6 +183,7 @@ class Attempt:
     def _on_thread(self, begun: Callable[[], None] | None = None) -> asyncio.Future[Called]:
         loop, variables = asyncio.get_running_loop(), contextvars.copy_context()
         future: asyncio.Future[Called] = loop.create_future()
+        returns = returns_to(loop)
 
         def deliver(called: Called) -> None:
             if not future.done():
@@ -190,11 +192,9 @@ class Attempt:
                 self.tell_late(called)
 
         def job() -> None:
-            # The loop may have closed while the node ran.
-            with contextlib.suppress(RuntimeError):
-                if begun:
-                    loop.call_soon_threadsafe(begun)
-                loop.call_soon_threadsafe(deliver, variables.run(self.call))
+            if begun:
+                returns.add(loop, begun)
+            returns.add(loop, functools.partial(deliver, variables.run(self.call)))
 
         self._around.submit(job)
         return future

@@ -53,7 +53,8 @@ def calls_of(graph: Graph, asked: Call | All | Map, callees: Callees) -> tuple[C
             _check_fits(graph, own, program.output, what)
             _check_fits(graph, into, Items(list, program.output), what)
             known[target, own] = len(found), program
-            found.append(Callee(target.name, program.graph.fingerprint, own))
+            node = None if program.graph.input is None else next(iter(program.nodes))
+            found.append(Callee(target.name, program.graph.fingerprint, own, node))
         position, program = known[target, own]
         place = "input" if isinstance(asked, Call) else f"inputs[{index}]"
         state, length = first_state(program.graph, program, input, place)

@@ -1,8 +1,8 @@
 """Where a store is, and how to connect to it."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
-from functools import cached_property
 from typing import Any
 
 import attrs
@@ -66,13 +66,23 @@ class Address:
     conninfo: str = attrs.field(converter=to_conninfo, repr=False)
     schema: str = attrs.field(converter=_check_schema)
 
-    @cached_property
+    @functools.cached_property
     def quoted_schema(self) -> str:
         return psycopg.sql.Identifier(self.schema).as_string()
 
     def sql(self, template: str) -> str:
         """A statement for a call with parameters, where a literal % is doubled."""
         return template.replace("{schema}", self.quoted_schema.replace("%", "%%"))
+
+    def numbered(self, template: str) -> bytes:
+        """The same with $1, $2 and so on, for libpq itself."""
+        return _numbered(template, self.quoted_schema)
+
+
+@functools.lru_cache(maxsize=1024)
+def _numbered(template: str, schema: str) -> bytes:
+    marks = tuple(f"${n + 1}" for n in range(template.count("%s")))
+    return (template % marks).replace("{schema}", schema).encode()
 
 
 def unavailable(error: Exception) -> DatabaseUnavailable:

@@ -16,11 +16,14 @@ from typing import Any, TypeVar
 
 import psycopg
 from psycopg import AsyncConnection, Connection, IsolationLevel
+from psycopg.pq import TransactionStatus
 from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
 from stepwell.errors import InvalidArgument
 from stepwell.runtime.store import Op
 from stepwell_postgres.io.address import CONNECT, Address, reaching
+from stepwell_postgres.io.direct import execute
+from stepwell_postgres.io.nearby import Announcement
 from stepwell_postgres.io.requests import Batch, Query, Transaction
 from stepwell_postgres.io.retries import READ_ONLY, Retries
 
@@ -66,7 +69,7 @@ async def perform_async(op: Op[T], reply_to: Callable[[Any], Any]) -> T:
             resume, reply = op.throw, error
 
 
-def ignore_notifications(connection: Connection[Any] | AsyncConnection[Any]) -> None:
+def ignore_notifications(connection: Connection[Any]) -> None:
     # PgBouncer may hand us a server that another client left listening. Unread, they pile up.
     connection.add_notify_handler(lambda _: None)
 
@@ -112,6 +115,8 @@ class Driver(_BaseDriver):
     def reply_to(self, request: Query | Transaction | Batch) -> Any:
         if isinstance(request, Batch):
             return self.run(request.op(request.items))
+        if isinstance(request, Announcement):
+            request = request.told_nearby(self.address.conninfo)
         retries = Retries(self._patience)
         while True:
             try:
@@ -160,12 +165,14 @@ class AsyncDriver(_BaseDriver):
         super().__init__(address, patience)
         self._silence = silence
         self._in_use: set[AsyncConnection[Any]] = set()
+        self._spare: AsyncConnection[Any] | None = None
+        """One that has just been used is kept out of the pool, which costs more than a step."""
+        self._queued = 0
         self._pool = AsyncConnectionPool(
             address.conninfo, max_size=connections, configure=self._configure, **_POOL
         )
 
     async def _configure(self, connection: AsyncConnection[Any]) -> None:
-        ignore_notifications(connection)
         await connection.set_isolation_level(IsolationLevel.READ_COMMITTED)
         with cut_after(self._silence, connection):
             self._needs_begin = (await (await connection.execute(_ISOLATION)).fetchall())[0][0]
@@ -182,6 +189,9 @@ class AsyncDriver(_BaseDriver):
         self._closed = True
         for connection in self._in_use:
             cut(connection)
+        if spare := self._spare:
+            self._spare = None
+            await spare.close()
         await self._pool.close(timeout=0.1)
 
     async def run(self, op: Op[T], *, blockable: bool = True) -> T:
@@ -191,6 +201,8 @@ class AsyncDriver(_BaseDriver):
     async def reply_to(self, request: Query | Transaction | Batch, blockable: bool = True) -> Any:
         if isinstance(request, Batch):
             return await self.run(request.op(request.items))
+        if isinstance(request, Announcement):
+            request = request.told_nearby(self.address.conninfo)
         retries, silence = Retries(self._patience), self._silence
         while True:
             began = time.monotonic()
@@ -206,28 +218,42 @@ class AsyncDriver(_BaseDriver):
                 await asyncio.sleep(self._pause(retries, error))
 
     async def _try(self, request: Query | Transaction, silence: float) -> Any:
-        if self._pool.closed and not self._closed:
-            await self._pool.open()
-        connection = await self._pool.getconn()
+        connection, self._spare = self._spare, None
+        connection = connection or await self._connection()
         self._in_use.add(connection)
+        timer = asyncio.get_running_loop().call_later(silence, cut, connection)
         try:
-            with cut_after(silence, connection):
-                if isinstance(request, Query) and not self._needs_begin:
-                    return await self._execute(connection, request)
-                async with connection.transaction():
-                    queries = _queries(request)
-                    return await perform_async(queries, lambda q: self._execute(connection, q))
+            if isinstance(request, Query) and not self._needs_begin:
+                return await self._execute(connection, request)
+            async with connection.transaction():
+                return await perform_async(
+                    _queries(request), lambda q: self._execute(connection, q)
+                )
         except psycopg.Error as error:
             if error.sqlstate == READ_ONLY:
                 await connection.close()
             raise
         finally:
+            timer.cancel()
             self._in_use.discard(connection)
-            await self._pool.putconn(connection)
+            is_idle = connection.pgconn.transaction_status == TransactionStatus.IDLE
+            if is_idle and not (self._spare or self._queued or self._closed):
+                self._spare = connection
+            else:
+                await self._pool.putconn(connection)
+
+    async def _connection(self) -> AsyncConnection[Any]:
+        self._queued += 1
+        try:
+            if self._pool.closed and not self._closed:
+                await self._pool.open()
+            connection: AsyncConnection[Any] = await self._pool.getconn()
+            return connection
+        finally:
+            self._queued -= 1
 
     async def _execute(self, connection: AsyncConnection[Any], query: Query) -> Any:
-        cursor = await connection.execute(self.address.sql(query.sql).encode(), query.params)
-        return await cursor.fetchall()
+        return await execute(connection, self.address.numbered(query.sql), query.params)
 
 
 def _queries(request: Query | Transaction) -> Op[Any]:

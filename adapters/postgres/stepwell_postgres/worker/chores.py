@@ -20,11 +20,12 @@ class Chores:
         self,
         driver: AsyncDriver,
         identity: Identity,
-        signature: str,
         spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
     ) -> None:
         self._driver, self._identity = driver, identity
-        self._signature, self._spawn = signature, spawn
+        self._spawn = spawn
+        self.sender: object = None
+        """The worker's own listener, which has no need of its hints."""
         self._hints: set[str] = set()
         self._later: set[str] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -74,7 +75,7 @@ class Chores:
     async def _work(self) -> None:
         while self._hints or self._queries:
             unsent, self._hints = self._hints, set()
-            await self._driver.run(hints.announce(self._identity.channel, unsent, self._signature))
+            await self._driver.run(hints.announce(self._identity.channel, unsent, self.sender))
             if self._queries:
                 await self._driver.reply_to(self._queries.pop(next(iter(self._queries))))
         self.task = None

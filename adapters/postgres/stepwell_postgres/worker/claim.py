@@ -1,6 +1,7 @@
 """One claimed run: when to load it, launch its nodes, commit, and give it up."""
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Iterable
@@ -17,7 +18,7 @@ from stepwell.machine.commands import Adopt, Advance, Report
 from stepwell.machine.gates import ends_admission, gates, needs_admission
 from stepwell.machine.messages import Message, Stop
 from stepwell.machine.plan import due, needs_permit
-from stepwell.machine.stored import LoadCost
+from stepwell.machine.stored import LoadCost, load_run
 from stepwell.runtime.attempt import Attempt, Surroundings
 from stepwell.runtime.deploys import examine
 from stepwell.runtime.telemetry import Telemetry
@@ -44,6 +45,8 @@ class Grant:
     created_at: int
     token: int
     emitted: int
+    first: tuple[str, str] | None
+    """The format and the events of its only moment, if that is all there is to load."""
     expires: float
 
 
@@ -106,6 +109,15 @@ class Claim:
         self._setbacks = 0
         self._admitted = False
         """Whether it has passed the gates of its flow's limits."""
+
+    def begin(self) -> None:
+        if self.grant.first and self.program:
+            (format, events), self.grant.first = self.grant.first, None
+            with contextlib.suppress(DecodeError):  # The load meets it again, and reports it.
+                self._take(load_run(self.run, [(int(format), events)], 1), [])
+                self.cost.add(events)
+                self._stale = False
+        self.proceed()
 
     def proceed(self) -> None:
         if self._busy or self.gone:

@@ -74,7 +74,6 @@ class Engine:
             hints.ANY_DUE
         }
         self._id = new_token()
-        self._signature = f"{hints.FROM}{self._id:x}"
         self._callees: dict[str, Graph] = {}
         self._stored = set(options.programs)
         self._parents = Parents()
@@ -116,7 +115,7 @@ class Engine:
         look = functools.partial(self._claimer.due_in, 0)
         self._scheduler = Scheduler(options, driver, store, look)
         self._renewer = Renewer(options, identity, self._id, held)
-        self._chores = Chores(driver, identity, self._signature, self._spawn)
+        self._chores = Chores(driver, identity, self._spawn)
         isolation = Isolation(held, self._claimer, min(options.lease, 5))
         self.isolate, self.keep_evidence = isolation.add, self._chores.keep_evidence
         self._spawn(isolation.serve())
@@ -133,8 +132,9 @@ class Engine:
             if options.retention:
                 self._spawn(keep_pruning(options.retention, driver, identity))
             self._listener = hints.Listener(
-                options.listen, identity.channel, options.poll, self._hear
+                options.listen, options.address.conninfo, identity.channel, options.poll, self._hear
             )
+            self._chores.sender = self._listener.hear_nearby
 
     async def step(self) -> int:
         await self._scheduler.start_due()
@@ -225,11 +225,11 @@ class Engine:
         self._idle.set()
         self._on_failure()
 
-    def _hear(self, heard: list[str] | None) -> None:
+    def _hear(self, heard: Iterable[str] | None) -> None:
         if heard is None:
             self._claimer.sweep_soon()
             self._scheduler.look_again()
-        elif self._signature not in heard[:1]:
+        else:
             self._heed(heard)
 
     def _heed(self, heard: Iterable[str]) -> None:
@@ -257,7 +257,7 @@ class Engine:
             claim.run, claim.cost = folded
         self._held.add(claim)
         self._by_key[claim.key] = claim
-        claim.proceed()
+        claim.begin()
 
     @property
     def programs(self) -> Iterable[Program]:

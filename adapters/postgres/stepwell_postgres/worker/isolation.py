@@ -45,7 +45,8 @@ class Isolation:
             del self._waiting[claim]
             self._tried.add(claim)
             claim.go_alone()
-            await _until(lambda: _is_cleared(claim), self._patience)
+            # One whose attempt has failed is back in line for its retry.
+            await _until(lambda: _is_cleared(claim) or claim in self._waiting, self._patience)
         if is_last:
             await _until(self._trials_are_over)
 
