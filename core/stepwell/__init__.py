@@ -1,6 +1,9 @@
 """Durable workflows: graphs of plain functions over one typed state."""
 
-from stepwell import errors, events, reducers
+import importlib
+from typing import TYPE_CHECKING
+
+from stepwell import errors, reducers
 from stepwell.errors import ChildFailure, Fail, Failure, RunCancelled, RunFailed, StepwellError
 from stepwell.graph.activity import Activity, activity
 from stepwell.graph.flow import Definition, Flow
@@ -9,24 +12,55 @@ from stepwell.graph.parts import END, START, Signal
 from stepwell.graph.refs import changed, exists, refs
 from stepwell.graph.retry import Retry
 from stepwell.graph.returns import All, Ask, Call, Map, Replace, Route, Sleep, Wait
-from stepwell.runtime.context import Context
-from stepwell.runtime.descriptions import (
-    Counts,
-    Description,
-    Evidence,
-    HistoryEntry,
-    Question,
-    Suspension,
-    Waiting,
-)
-from stepwell.runtime.feed import Committed, FeedEntry
-from stepwell.runtime.handles import AsyncHandle, Handle
-from stepwell.runtime.items import Emitted, Item
-from stepwell.runtime.receivers import AsyncReceiver, Receiver
-from stepwell.runtime.schedules import AsyncScheduleHandle, ScheduleDescription, ScheduleHandle
-from stepwell.runtime.search import RunSummary
-from stepwell.runtime.streams import AsyncStream, Stream
 from stepwell.values.custom import register_type
+
+if TYPE_CHECKING:
+    from stepwell import events
+    from stepwell.runtime.context import Context
+    from stepwell.runtime.descriptions import (
+        Counts,
+        Description,
+        Evidence,
+        HistoryEntry,
+        Question,
+        Suspension,
+        Waiting,
+    )
+    from stepwell.runtime.feed import Committed, FeedEntry
+    from stepwell.runtime.handles import AsyncHandle, Handle
+    from stepwell.runtime.items import Emitted, Item
+    from stepwell.runtime.receivers import AsyncReceiver, Receiver
+    from stepwell.runtime.schedules import AsyncScheduleHandle, ScheduleDescription, ScheduleHandle
+    from stepwell.runtime.search import RunSummary
+    from stepwell.runtime.streams import AsyncStream, Stream
+else:
+
+    def __getattr__(name: str) -> object:
+        """Declaring flows needs none of the engine, so its names are imported on first use."""
+        if name == "events":
+            return importlib.import_module("stepwell.events")
+        for part in (
+            (
+                "context",
+                "descriptions",
+                "feed",
+                "handles",
+                "items",
+                "receivers",
+                "schedules",
+                "search",
+                "streams",
+            )
+            if name in __all__
+            else ()
+        ):
+            if found := getattr(importlib.import_module(f"stepwell.runtime.{part}"), name, None):
+                return globals().setdefault(name, found)
+        raise AttributeError(f"module 'stepwell' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__
+
 
 __all__ = [
     "END",

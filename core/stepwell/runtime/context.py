@@ -2,18 +2,16 @@
 
 import logging
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic, Protocol
+from typing import Any, Generic, Protocol
 
 from typing_extensions import TypeVar
 
 from stepwell.errors import Failure
+from stepwell.machine import Task
 from stepwell.runtime.inputs import check_own_id
 from stepwell.runtime.items import shape_of
 from stepwell.times import to_datetime
 from stepwell.values.shape import Shape
-
-if TYPE_CHECKING:
-    from stepwell.machine import Task
 
 R_co = TypeVar("R_co", covariant=True, default=Any)
 
@@ -23,7 +21,7 @@ class Outlet(Protocol):
     def emit(self, value: object) -> None: ...
 
 
-def log_fields(task: "Task") -> dict[str, object]:
+def log_fields(task: Task) -> dict[str, object]:
     run, visit = task.run, task.visit
     return {"scope": run.scope, "run_id": run.id, "node": visit.node, "attempt": visit.attempt}
 
@@ -39,9 +37,7 @@ class Context(Generic[R_co]):
 
     __slots__ = ("_cancelled", "_config", "_now", "_outlet", "_resources", "_task")
 
-    def __init__(
-        self, task: "Task", now: int, config: Any, resources: R_co, outlet: Outlet
-    ) -> None:
+    def __init__(self, task: Task, now: int, config: Any, resources: R_co, outlet: Outlet) -> None:
         self._task, self._now, self._config, self._resources = task, now, config, resources
         self._outlet, self._cancelled = outlet, False
 

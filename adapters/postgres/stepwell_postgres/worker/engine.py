@@ -26,7 +26,7 @@ from stepwell_postgres.identity import identify, new_token
 from stepwell_postgres.io.driver import AsyncDriver, end_tasks
 from stepwell_postgres.io.requests import Query, call
 from stepwell_postgres.store import PostgresStore, register
-from stepwell_postgres.worker import committer
+from stepwell_postgres.worker import collector, committer
 from stepwell_postgres.worker.chores import Chores
 from stepwell_postgres.worker.claim import Claim, Grant
 from stepwell_postgres.worker.claimer import Claimer
@@ -81,6 +81,7 @@ class Engine:
         self._claiming: asyncio.Task[None] | None = None
         self._listener: hints.Listener | None = None
         self._failure: BaseException | None = None
+        self._cleanup = contextlib.ExitStack()
 
     async def open(self) -> None:
         options, driver = self._options, self._driver
@@ -103,6 +104,7 @@ class Engine:
             await driver.close()
             raise
         held = self._held
+        self._cleanup.enter_context(collector.relaxed())
         self._observers = [ObserverThread(observer) for observer in options.observers]
         self._limited = {flow for flow in rules if rules[flow]} | {flow for (flow,) in gated}
         self._claimer = Claimer(
@@ -191,6 +193,7 @@ class Engine:
         self._drop_all()
         self._renewer.close()
         self._threads.close()
+        self._cleanup.close()
         tasks, self._tasks = self._tasks, set()
         await self._driver.close()
         if self._listener:
