@@ -17,7 +17,8 @@ from tests.support.examples import examples
 
 ROOT = Path(__file__).parents[2]
 TREE = ROOT / ".stepwell/mutation"
-# They need a server or another process, read the source, or wait in real time.
+# They need a server or another process, read the source, wait in real time, or have backslashes in
+# their ids, which mutmut cannot select.
 LEFT_OUT = [
     "postgres",
     "processes",
@@ -29,6 +30,7 @@ LEFT_OUT = [
     "500_runs",
     "test_exploration.py",
     "stored_form",
+    "awkward",
 ]
 SETTINGS = """
 [tool.mutmut]
