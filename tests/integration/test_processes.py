@@ -1,5 +1,6 @@
 """Workers as real processes: killed, frozen and told to stop."""
 
+import gc
 import signal
 import subprocess
 import sys
@@ -104,3 +105,14 @@ def test_a_process_that_never_closes_its_client_exits_quietly(db):
     command = [sys.executable, "-c", code, db.url, db.schema]
     ran = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert (ran.returncode, ran.stderr) == (0, "")
+
+
+@pytest.mark.parametrize(("chosen", "during"), [(700, 50_000), (1234, 1234)])
+def test_workers_relax_only_a_default_garbage_collector_and_put_it_back(db, chosen, during):
+    db.callback(gc.set_threshold, *gc.get_threshold())
+    gc.set_threshold(chosen)
+    with db.worker([]):
+        with db.worker([]):
+            assert gc.get_threshold()[0] == during
+        assert gc.get_threshold()[0] == during
+    assert gc.get_threshold()[0] == chosen

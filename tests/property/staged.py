@@ -5,15 +5,28 @@ all that the stages before it wrote: a step that is lost, repeated or out of ord
 """
 
 import collections
+import contextlib
 import zlib
 from typing import Annotated
 
 import attrs
 from hypothesis import strategies as st
 
-from stepwell import START, Ask, Fail, Flow, Limit, Map, Retry, Sleep, Wait, activity, reducers
+from stepwell import (
+    START,
+    Ask,
+    Fail,
+    Flow,
+    Limit,
+    Map,
+    Retry,
+    Sleep,
+    Wait,
+    activity,
+    errors,
+    reducers,
+)
 
-ENDED = ("completed", "failed", "cancelled")
 nodes = st.fixed_dictionaries(
     {
         "kind": st.sampled_from(
@@ -123,8 +136,9 @@ def build(spec):
 
 def send_signals(run, flow):
     """Every one, or again."""
-    for name in flow.document["signals"] if run.describe().status not in ENDED else ():
-        run.signal(name, int(name[-2:]), id=name)
+    for name in flow.document["signals"]:
+        with contextlib.suppress(errors.AlreadyTerminal):
+            run.signal(name, int(name[-2:]), id=name)
 
 
 def feed(run, flow):
