@@ -18,7 +18,7 @@ import psycopg
 
 from benchmarks.engines import APPENDS, STEPS
 
-SECONDS = float(os.environ.get("STEPWELL_BENCH_SECONDS", "2"))
+SECONDS = float(os.environ.get("STEPWELL_BENCH_SECONDS", "2.5"))
 CHILDREN = 10_000
 
 

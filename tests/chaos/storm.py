@@ -27,6 +27,7 @@ from tests.chaos import flows
 from tests.support.database import Database
 from tests.support.processes import Ledger, spawn_worker
 from tests.support.proxy import Proxy
+from tests.support.waiting import until
 
 LEASE = 2
 FAULTS = ["kill", "cut", "stop", "restart", "kill", "cut"]
@@ -40,6 +41,7 @@ class Storm:
         self.client = db.client(self.proxy.url, patience=1)
         self.log = db.enter_context((ledger.directory / "workers.log").open("w"))
         self.workers = [self.spawn() for _ in range(3)]
+        until(lambda: db.value("select count(*) from workers") == 3, "the workers to open")
         self.counts, self.memory, self.calm = collections.Counter(), [], threading.Event()
 
     def spawn(self):

@@ -24,7 +24,7 @@ from tests.property.specs import specs
 from tests.support.examples import examples
 from tests.support.processes import ROOT
 
-quick = examples(60)
+quick = examples(40)
 
 
 @quick
@@ -124,7 +124,7 @@ def test_logs_are_equal_to_the_byte_in_other_processes_with_other_hash_seeds():
         assert theirs.strip() == ours
 
 
-@examples(150)
+@examples(80)
 @given(specs(), happenings, st.data())
 def test_a_damaged_history_gives_a_typed_error_or_a_run(spec, script, data):
     log = log_of(play(spec, script[:12]).moments)

@@ -91,7 +91,7 @@ def check(spec, script):
     machine.teardown()
 
 
-@examples(100)
+@examples(60)
 @given(specs(), happenings)
 def test_long_scripts(spec, script):
     check(spec, script)

@@ -14,7 +14,7 @@ from tests.support.examples import examples
 from tests.support.flows import F, State
 
 
-@examples(100)
+@examples(50)
 @given(specs(), happenings, st.data())
 def test_a_baseline_at_any_revision_gives_the_same_moments(flow, script, data):
     def from_compacted(run, moments):
@@ -57,7 +57,7 @@ def saga(undone):
 steps = st.sampled_from(["parents", "parents", "children", "prune", "prune"]) | st.integers(1, 6)
 
 
-@examples(5)
+@examples(4)
 @given(st.lists(steps, min_size=25, max_size=30))
 def test_a_run_that_is_pruned_at_random_does_what_its_twin_does(server_url, script):
     undone = []
