@@ -10,13 +10,13 @@ from matplotlib.figure import Figure
 
 from benchmarks.compare import CASES, ENGINES
 
-SHOWN = ["chain", "def", "single", "fan-out", "map", "alone"]
+SHOWN = ["chain", "def", "single", "alone"]
 
 
 def main() -> None:
     results = json.loads(Path(sys.argv[1]).read_bytes())
-    figure = Figure(figsize=(9, 4.8), layout="constrained", facecolor="white")
-    for name, axes in zip(SHOWN, figure.subplots(3, 2).flat, strict=True):
+    figure = Figure(figsize=(9, 3.4), layout="constrained", facecolor="white")
+    for name, axes in zip(SHOWN, figure.subplots(2, 2).flat, strict=True):
         case, found = CASES[name], results[name]
         medians = [statistics.median(result["rounds"]) for result in found.values()]
         colours = ["#0b6bcb", *["#a8b0b8"] * (len(found) - 1)]

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import importlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -58,12 +59,15 @@ CASES = {
 }
 
 
-def run(engine: str, url: str, workload: str, in_flight: int) -> str:
+def run(engine: str, url: str, workload: str, in_flight: int, *, brief: bool = False) -> str:
     command = [sys.executable, "-m", "benchmarks.trial", engine, url, workload, str(in_flight)]
-    return subprocess.check_output(command, text=True)
+    environment = os.environ | ({"STEPWELL_BENCH_SECONDS": "1.5"} if brief else {})
+    return subprocess.check_output(command, text=True, env=environment)
 
 
-def trial(url: str, template: str, engine: str, case: Case, in_flight: int) -> float:
+def trial(
+    url: str, template: str, engine: str, case: Case, in_flight: int, *, brief: bool = False
+) -> float:
     with contextlib.ExitStack() as stack:
         url = stack.enter_context(database(url, template))
         if case.delayed:
@@ -72,7 +76,7 @@ def trial(url: str, template: str, engine: str, case: Case, in_flight: int) -> f
             url = parts._replace(netloc=f"{parts.username}@127.0.0.1:{port}").geturl()
         for _ in range(case.workers):
             stack.enter_context(background("trial", engine, url, "serve", in_flight))
-        return float(run(engine, url, case.workload, in_flight))
+        return float(run(engine, url, case.workload, in_flight, brief=brief))
 
 
 def module(engine: str) -> Any:
@@ -89,11 +93,15 @@ def levels(engine: str, case: Case) -> list[int]:
 
 
 def compare(url: str, templates: dict[str, str], case: Case, rounds: int) -> dict[str, Any]:
-    """A first pass finds each engine's best level, and is not counted. Then they take turns."""
+    """A brief pass finds each engine's best level, and is not counted. Then they take turns."""
     found: dict[str, Any] = {}
     for engine in (engine for engine in templates if engine not in case.lacking):
         tried = levels(engine, case)
-        rates = [trial(url, templates[engine], engine, case, n) for n in tried if len(tried) > 1]
+        rates = [
+            trial(url, templates[engine], engine, case, n, brief=True)
+            for n in tried
+            if len(tried) > 1
+        ]
         found[engine] = {"in_flight": tried[rates.index(max(rates)) if rates else 0], "rounds": []}
     for _ in range(rounds):
         for engine, result in found.items():

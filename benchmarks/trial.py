@@ -18,7 +18,8 @@ import psycopg
 
 from benchmarks.engines import APPENDS, STEPS
 
-SECONDS = float(os.environ.get("STEPWELL_BENCH_SECONDS", "2.5"))
+SECONDS = float(os.environ.get("STEPWELL_BENCH_SECONDS", "6"))
+"""Shorter rounds would wrong an engine that polls, whose last results come late."""
 CHILDREN = 10_000
 
 
@@ -41,7 +42,7 @@ async def runs_a_second(
 
 async def median_ms(measure: Callable[[], Awaitable[float]]) -> float:
     times, began = [await measure()], time.perf_counter()
-    while time.perf_counter() - began < SECONDS or len(times) < 6:
+    while time.perf_counter() - began < SECONDS / 3 or len(times) < 6:
         times.append(await measure())
     return 1000 * statistics.median(times[1:])
 
@@ -75,7 +76,7 @@ async def measure(engine: Any, url: str, workload: str, in_flight: int) -> float
             return CHILDREN / await timed(engine.map(CHILDREN), CHILDREN * (CHILDREN - 1))
         case "stream":
             count = 5 * in_flight
-            while (seconds := await timed(engine.stream(count, in_flight), count)) < SECONDS / 2:
+            while (seconds := await timed(engine.stream(count, in_flight), count)) < SECONDS / 5:
                 count *= 2
             return count / seconds
         case "append":
@@ -90,7 +91,7 @@ async def measure(engine: Any, url: str, workload: str, in_flight: int) -> float
 
 def microseconds_a_step(one_run: Callable[[int], int]) -> float:
     began, numbers = time.perf_counter(), itertools.count()
-    while time.perf_counter() - began < SECONDS:
+    while time.perf_counter() - began < SECONDS / 3:
         assert one_run(number := next(numbers)) == number
     return 1e6 * (time.perf_counter() - began) / (STEPS * next(numbers))
 

@@ -18,7 +18,7 @@ from benchmarks.engines import APPENDS, BRANCHES, PARKED, STEPS, chunk, nothing,
 
 PACKAGES = ["absurd-sdk"]
 LEVELS = [64, 256, 1024]
-WORKERS, CLIENTS = 16, 4
+WORKERS = 16
 
 
 async def chain(n: int, ctx: AsyncTaskContext) -> int:
@@ -64,12 +64,12 @@ async def wait(event: str, ctx: AsyncTaskContext) -> float:
 
 
 class Engine:
-    def __init__(self, url: str, in_flight: int, clients: list[AsyncAbsurd]) -> None:
-        self._url, self._in_flight, self._clients = url, in_flight, itertools.cycle(clients)
+    def __init__(self, url: str, in_flight: int, client: AsyncAbsurd) -> None:
+        self._url, self._in_flight, self._client = url, in_flight, client
         self.threads: list[Absurd] = []
 
     async def _run(self, task: str, n: int, queue: str = "default") -> Any:
-        client = next(self._clients)
+        client = self._client
         id = (await client.spawn(task, n, queue=queue))["task_id"]
         return (await client.await_task_result(id, queue_name=queue)).result
 
@@ -102,7 +102,7 @@ class Engine:
         return await self._run("append", 0)
 
     async def signal(self) -> float:
-        client, event = next(self._clients), str(time.time_ns())
+        client, event = self._client, str(time.time_ns())
         id = (await client.spawn("wait", event, queue="default"))["task_id"]
         while (await client.fetch_task_result(id)).state != "sleeping":
             await asyncio.sleep(PARKED)
@@ -121,14 +121,13 @@ def setup(url: str) -> None:
 
 @contextlib.asynccontextmanager
 async def opened(url: str, in_flight: int, serving: bool) -> AsyncIterator[Engine]:
-    clients = [AsyncAbsurd(url) for _ in range(CLIENTS)]
+    client = AsyncAbsurd(url)
     workers = [AsyncAbsurd(url) for _ in range(WORKERS * serving)]
     for app, task in itertools.product(workers, [chain, single, fan_out, double, append, wait]):
         app.register_task(task.__name__)(task)
-    for app in clients:
-        await app.list_queues()  # Concurrent first calls would each connect.
+    await client.list_queues()  # Concurrent first calls would each connect.
     share = max(in_flight // WORKERS, 1)
     serve = [asyncio.create_task(app.start_worker(concurrency=share)) for app in workers]
-    yield Engine(url, in_flight, clients)
+    yield Engine(url, in_flight, client)
     for task in serve:
         task.cancel()
