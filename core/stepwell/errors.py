@@ -89,6 +89,19 @@ class DecodeError(StepwellError):
     code = "decode_error"
 
 
+class NewerFormat(DecodeError):
+    """A later version of Stepwell stored this, in `format`. It is not damaged."""
+
+    code = "newer_format"
+
+    def __init__(self, what: str, format: int) -> None:
+        super().__init__(what, format)
+        self.format = format
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} is in the newer format {self.format}; upgrade Stepwell to read it"
+
+
 class UnknownFlow(StepwellError):
     """No flow of that name is known."""
 

@@ -18,7 +18,7 @@ import psycopg
 from opentelemetry.sdk.trace import TracerProvider
 
 from stepwell import events
-from stepwell.machine.stored import load_content, load_result, load_schedule
+from stepwell.format import load_content, load_result, load_schedule
 from stepwell.otel import OpenTelemetry
 from stepwell.testing import record_release
 from stepwell_postgres import Admin, Client, Worker, migrate

@@ -8,8 +8,8 @@ import attrs
 
 from stepwell import StepwellError
 from stepwell.errors import AlreadyTerminal, Compacted, QuestionClosed
+from stepwell.format import dump_snapshot
 from stepwell.machine import Run, fold
-from stepwell.machine.stored import dump_snapshot
 from tests.formats.flows import GATES
 from tests.support.waiting import until
 
@@ -65,7 +65,7 @@ def _read_run(run):
         "children": [child.id for child in run.children()],
         "times": _digest(json.dumps(plain([[entry.revision, entry.at] for entry in history]))),
         "states": [_state_at(run, entry.revision) for entry in history],
-        "folds": [_digest(dump_snapshot(folded)) for folded in folds(run)],
+        "folds": [_digest(dump_snapshot(folded)[1]) for folded in folds(run)],
     }
 
 

@@ -3,16 +3,14 @@
 import gzip
 import json
 import subprocess
-from pathlib import Path
 
 import pytest
 
 from stepwell.testing import Runner, assert_compatible, record_release
 from stepwell_postgres import Admin, Client, Worker, migrate
 from tests.formats import flows, reading
+from tests.formats.rewriting import FIXTURES
 from tests.support.roles import Roles
-
-FIXTURES = sorted(Path(__file__).parent.glob("format*"))
 
 
 @pytest.fixture(params=FIXTURES, ids=lambda folder: folder.name)

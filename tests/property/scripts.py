@@ -10,11 +10,11 @@ import sys
 from hypothesis import strategies as st
 
 from stepwell import Fail, errors
+from stepwell.format import dump_events, load_run
 from stepwell.machine import Run, decide, plan
 from stepwell.machine import commands as c
 from stepwell.machine.messages import ChildOutcome, Message, Outcome, Pending, Signalled, Stop
 from stepwell.machine.run import Terms
-from stepwell.machine.stored import EVENT_FORMAT, dump_events, load_run
 from stepwell.runtime.deploys import examine
 from stepwell.runtime.results import failed, result_of
 from stepwell.times import SECOND
@@ -203,7 +203,7 @@ def play(spec, script, *carry):
 
 
 def log_of(moments):
-    return [(EVENT_FORMAT, dump_events(moment.events)) for moment in moments]
+    return [dump_events(moment.events) for moment in moments]
 
 
 def restarted(run, moments):

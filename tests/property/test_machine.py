@@ -12,14 +12,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepwell import errors, events
-from stepwell.machine import evolve
-from stepwell.machine.patches import patched
-from stepwell.machine.stored import (
-    EVENT_FORMAT,
+from stepwell.format import (
+    NEWEST,
     dump_snapshot,
     load_run,
     load_snapshot,
 )
+from stepwell.machine import evolve
+from stepwell.machine.patches import patched
 from tests.property.scripts import BLANK, happenings, log_of, play, restarted
 from tests.property.specs import specs
 from tests.support.examples import examples
@@ -48,7 +48,7 @@ def test_the_log_and_any_snapshot_with_its_tail_fold_to_the_run(spec, script):
         evolved = functools.reduce(evolve, moment.events, before)
         assert attrs.evolve(evolved, revision=revision) == moment.run
         assert load_run(BLANK, log[:revision], revision) == moment.run
-        snapshot = load_snapshot(dump_snapshot(moment.run))
+        snapshot = load_snapshot(*dump_snapshot(moment.run))
         assert load_run(snapshot, log[revision:], len(log)) == final
         before = moment.run
 
@@ -129,7 +129,7 @@ def test_a_change_of_an_unknown_kind_is_damage():
     change = {"op": "swap", "field": "n", "value": 1}
     text = json.dumps([{"event": "patched", "node": "a", "changes": [change]}])
     with pytest.raises(errors.DecodeError, match="not in literal"):
-        load_run(BLANK, [(EVENT_FORMAT, text)], 1)
+        load_run(BLANK, [(NEWEST, text)], 1)
 
 
 @examples(80)
@@ -144,7 +144,7 @@ def test_a_damaged_history_gives_a_typed_error_or_a_run(spec, script, data):
             break
         part = part[key]
     part[key] = data.draw(st.sampled_from([None, 0, -1, 1.5, True, "", "os.system", [], [0], {}]))
-    log[place] = EVENT_FORMAT, json.dumps(whole[0])
+    log[place] = NEWEST, json.dumps(whole[0])
     try:
         assert load_run(BLANK, log, len(log)).revision == len(log)
     except errors.DecodeError as error:

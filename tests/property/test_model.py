@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
 from stepwell import events
-from stepwell.machine.stored import dump_snapshot, load_snapshot
+from stepwell.format import dump_snapshot, load_snapshot
 from tests.property.model import Model
 from tests.property.scripts import Play, happening, happenings, restarted
 from tests.property.specs import MAX_STEPS, NODES, specs
@@ -14,7 +14,7 @@ from tests.support.examples import examples
 CARRIERS = {
     "memory": lambda run, moments: run,
     "log": restarted,
-    "snapshot": lambda run, moments: load_snapshot(dump_snapshot(run)),
+    "snapshot": lambda run, moments: load_snapshot(*dump_snapshot(run)),
 }
 
 

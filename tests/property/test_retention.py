@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stepwell import START, Call, Flow, Wait, activity
+from stepwell.format import dump_events, load_run
 from stepwell.machine import Run
 from stepwell.machine.compaction import baseline
-from stepwell.machine.stored import EVENT_FORMAT, dump_events, load_run
 from tests.property.scripts import happenings, play
 from tests.property.specs import specs
 from tests.support.database import Database
@@ -23,7 +23,7 @@ def test_a_baseline_at_any_revision_gives_the_same_moments(flow, script, data):
         if at and (event := baseline(moments[at].run)):
             # An interrupted compaction has left any beginning.
             log = [*log[: data.draw(st.integers(1, at))], [event], *log[at + 1 :]]
-        stored = [(EVENT_FORMAT, dump_events(events)) for events in log]
+        stored = [dump_events(events) for events in log]
         return load_run(Run("scope", "id"), stored, len(moments))
 
     assert play(flow, script, from_compacted).moments == play(flow, script).moments

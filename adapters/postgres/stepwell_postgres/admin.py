@@ -8,10 +8,10 @@ from typing import Literal, Self, get_args
 import attrs
 
 from stepwell.errors import InvalidArgument
+from stepwell.format import dump_events
 from stepwell.limits import check_actor, check_id, check_reason
 from stepwell.machine.events import Event, Released, Suspended
 from stepwell.machine.run import Hindrance
-from stepwell.machine.stored import EVENT_FORMAT, dump_events
 from stepwell.runtime.ops import Op
 from stepwell.times import Duration, seconds, to_datetime
 from stepwell_postgres import hints
@@ -223,12 +223,10 @@ class Admin:
 
 def _append_to_all(identity: Identity, scope: str | None, code: str, event: Event) -> Op[int]:
     """These events need neither a run's flow nor its fold, so SQL can append them in batches."""
-    common = identity.epoch, scope, code, isinstance(event, Suspended), EVENT_FORMAT
+    common = identity.epoch, scope, code, isinstance(event, Suspended), *dump_events([event])
     total, last = 0, [scope or "", ""]
     while True:
-        [(*last, count)] = yield call(
-            "suspend_runs", *common, dump_events([event]), MOST_ITEMS, *last
-        )
+        [(*last, count)] = yield call("suspend_runs", *common, MOST_ITEMS, *last)
         if not count:
             return total
         total += count

@@ -6,11 +6,11 @@ from typing import Any, Literal, TypeAlias
 import attrs
 import psycopg
 
+from stepwell.format import StoredMoment, dump_content, dump_events, dump_outcome
 from stepwell.graph.graph import Graph
 from stepwell.machine import Disposition, Moment
-from stepwell.machine.stored import EVENT_FORMAT, dump_content, dump_events, dump_outcome
 from stepwell.runtime.ops import Op
-from stepwell.runtime.store import StoredMoment, output_stream
+from stepwell.runtime.store import output_stream
 from stepwell.values.text import dumps
 from stepwell_postgres import hints
 from stepwell_postgres.identity import Identity
@@ -61,7 +61,7 @@ def entry_of(graph: Graph, moment: Moment, token: int, release: bool, stops: int
             row["queues_last"] = True
     if run.hindrances:
         row |= {"status": "suspended", "hindrances": [found.code for found in run.hindrances]}
-    entry = Entry(row, dump_events(moment.events) if moment.events else "")
+    entry = Entry(row, _events(moment, row) if moment.events else "")
     if moment.children or moment.messages or moment.items:
         entry.deliveries = list(_deliveries(moment))
         entry.hints = {
@@ -72,21 +72,29 @@ def entry_of(graph: Graph, moment: Moment, token: int, release: bool, stops: int
     return entry
 
 
+def _events(moment: Moment, row: dict[str, Any]) -> str:
+    """The text of the moment's events. Their format goes into `row`."""
+    format, text = dump_events(moment.events)
+    if format != 1:
+        row["format"] = format
+    return text
+
+
 def _deliveries(moment: Moment) -> Iterator[tuple[dict[str, Any], str]]:
     scope = moment.run.scope
     for child in moment.children:
         run, parent = child.run, child.run.parent
         assert parent
-        row = {"scope": scope, "id": run.id, "flow": run.flow, "fingerprint": run.fingerprint}
-        yield (
-            {
-                **row,
-                "ancestors": parent.ancestors,
-                "birth": parent.birth,
-                "priority": run.terms.priority,
-            },
-            dump_events(child.events),
-        )
+        row = {
+            "scope": scope,
+            "id": run.id,
+            "flow": run.flow,
+            "fingerprint": run.fingerprint,
+            "ancestors": parent.ancestors,
+            "birth": parent.birth,
+            "priority": run.terms.priority,
+        }
+        yield row, _events(child, row)
     for id, content in moment.messages:
         kind, text = dump_content(content)
         yield {"scope": scope, "id": id, "kind": kind}, text
@@ -118,7 +126,7 @@ def start(identity: Identity, entries: list[Entry]) -> Op[list[StoredMoment | No
     """The entries are of one scope. For each whose id is taken, the first moment of its run."""
     earlier: list[StoredMoment | None] = [None] * len(entries)
     scope = entries[0].row["scope"]
-    query = call("start_runs", identity.epoch, scope, EVENT_FORMAT, *batch(entries))
+    query = call("start_runs", identity.epoch, scope, 1, *batch(entries))
     for number, *moment in (yield query):
         earlier[number - 1] = StoredMoment(1, *moment)
     made = [entry for entry, old in zip(entries, earlier, strict=True) if old is None]
@@ -137,7 +145,7 @@ def commit(identity: Identity, lease: int | None, entries: Sequence[Entry]) -> O
         for row, text in entry.deliveries
     ]
     delivered = batch(deliveries) if deliveries else (None, None)
-    query = call("commit_moments", identity.epoch, EVENT_FORMAT, lease, *batch(entries), *delivered)
+    query = call("commit_moments", identity.epoch, 1, lease, *batch(entries), *delivered)
     for number, verdict in (yield query):
         verdicts[number - 1] = verdict
     return verdicts

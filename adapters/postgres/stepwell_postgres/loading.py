@@ -6,16 +6,16 @@ from operator import itemgetter
 import attrs
 
 from stepwell.errors import DecodeError
-from stepwell.machine import Run
-from stepwell.machine.messages import Message, Pending
-from stepwell.machine.stored import (
-    SNAPSHOT_FORMAT,
+from stepwell.format import (
+    NEWEST,
     LoadCost,
     load_content,
     load_result,
     load_run,
     load_snapshot,
 )
+from stepwell.machine import Run
+from stepwell.machine.messages import Message, Pending
 from stepwell.runtime.ops import Op
 from stepwell.runtime.store import LateResult, Loaded
 from stepwell.values.text import dumps
@@ -36,7 +36,7 @@ def read_runs(
     identity: Identity,
     known: Sequence[tuple[Run, LoadCost]],
     scope: str | None = None,
-    snapshot_format: int = SNAPSHOT_FORMAT,
+    snapshot_format: int = NEWEST,
 ) -> Op[list[Reading | DecodeError | None]]:
     """Bring each run up to date; one at revision 0 is read whole. None if it does not exist.
 
@@ -67,7 +67,7 @@ def _reading(run: Run, cost: LoadCost, rows: Rows) -> Reading | None:
         elif part == "run":
             header = number, at, head
         elif part == "snapshot":
-            run, cost = load_snapshot(body), LoadCost.of_snapshot(body)
+            run, cost = load_snapshot(int(head or 1), body), LoadCost.of_snapshot(body)
         elif part == "evidence":
             evidence.append(LateResult(head, number, at, load_result(body)))
         elif body:

@@ -5,9 +5,9 @@ import logging
 import attrs
 
 from stepwell.errors import DecodeError, InvalidArgument
+from stepwell.format import LARGEST_RUN, dump_events, load_run
 from stepwell.machine import Run
 from stepwell.machine.compaction import baseline, needs_children_from
-from stepwell.machine.stored import EVENT_FORMAT, LARGEST_RUN, dump_events, load_run
 from stepwell.runtime.ops import Op
 from stepwell.times import SECOND, Duration, seconds
 from stepwell_postgres.identity import Identity
@@ -119,7 +119,7 @@ class Pruning:
 
     def _compact(self, run: Run, created_at: int, count: int, before: int) -> Op[None]:
         event, pruned = baseline(run), self.pruned
-        text: str | None = dump_events([event]) if event else None
+        format, text = dump_events([event]) if event else (None, None)
         if text is None or len(text) > LARGEST_RUN:
             return
         where, more = (self.identity.epoch, run.scope, run.id), True
@@ -133,6 +133,6 @@ class Pruning:
         pruned.compacted += 1
         pruned.moments += count * self.dry
         while count and not self.dry:
-            query = call("compact_run", *where, created_at, run.revision, EVENT_FORMAT, text)
+            query = call("compact_run", *where, created_at, run.revision, format, text)
             [(count,)], text = (yield query), None
             pruned.moments += count

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import attrs
 
+from stepwell.format import dump_schedule, load_schedule
 from stepwell.graph.graph import Graph
 from stepwell.machine import Moment
 from stepwell.machine.schedules import Schedule
-from stepwell.machine.stored import EVENT_FORMAT, dump_schedule, load_schedule
 from stepwell.runtime.ops import Op
 from stepwell.runtime.store import StoredSchedule
 from stepwell.values.text import dumps
@@ -43,7 +43,7 @@ class PostgresSchedules:
             "save_schedule",
             *(self.identity.epoch, schedule.scope, schedule.name, token, fresh, schedule.flow),
             *(schedule.wake_time(), schedule.held, dumps(schedule.last_runs)),
-            *(dump_schedule(attrs.evolve(schedule, held=False)), EVENT_FORMAT, *batch),
+            *(dump_schedule(attrs.evolve(schedule, held=False)), 1, *batch),
         )
         if saved:
             yield from hints.announce(self.identity.channel, heard)

@@ -9,10 +9,10 @@ from typing import Any, Literal, TypeVar
 import attrs
 
 from stepwell.errors import DecodeError
-from stepwell.graph.graph import DOCUMENT_FORMAT, Graph
+from stepwell.format import LoadCost, StoredMoment, dump_content, load_graph, load_outcome
+from stepwell.graph.graph import Graph
 from stepwell.machine import Moment, Run
 from stepwell.machine.messages import Outcome, Signalled
-from stepwell.machine.stored import LoadCost, dump_content, load_outcome
 from stepwell.runtime.ops import Op
 from stepwell.runtime.search import RunSummary, Search
 from stepwell.runtime.store import (
@@ -21,7 +21,6 @@ from stepwell.runtime.store import (
     Loaded,
     Outgoing,
     Receipt,
-    StoredMoment,
     existing,
 )
 from stepwell.runtime.telemetry import Telemetry
@@ -284,10 +283,7 @@ class PostgresStore(PostgresStreams, PostgresSchedules):
 
 def _graph_of(fingerprint: str, rows: list[Any]) -> Graph:
     try:
-        document, settings = map(json.loads, rows[0])
-        if document["format"] > DOCUMENT_FORMAT:
-            raise DecodeError(f"flow {document['name']!r} is in a newer format; upgrade Stepwell")
-        graph = Graph(document, settings)
+        graph = load_graph(*map(json.loads, rows[0]))
     except (LookupError, TypeError, ValueError, AttributeError):
         graph = None
     if graph is None or graph.fingerprint != fingerprint:

@@ -1,9 +1,8 @@
 """The part of the `Store` that keeps streams and gives the feed."""
 
-import attrs
-
+from stepwell.format import StoredMoment
 from stepwell.runtime.ops import Op
-from stepwell.runtime.store import FeedPage, Mark, Receipt, StoredItem, StoredItems, StoredMoment
+from stepwell.runtime.store import FeedPage, Mark, Receipt, StoredItem, StoredItems
 from stepwell.values.text import dumps
 from stepwell_postgres import hints
 from stepwell_postgres.identity import Identity, new_token
@@ -80,5 +79,11 @@ class PostgresStreams:
         return True
 
     def _check(self, marks: list[Mark]) -> Op[dict[int, object]]:
-        batch = dumps([attrs.asdict(mark, recurse=False) for mark in marks])
+        batch = dumps(
+            [
+                {"kind": mark.kind, "scope": mark.scope, "name": mark.name, "after": mark.after}
+                | {"position": mark.position, "settled": mark.settled}
+                for mark in marks
+            ]
+        )
         return {n - 1: None for (n,) in (yield call("check_marks", self.identity.epoch, batch))}

@@ -8,8 +8,9 @@ from typing import Any
 import attrs
 
 from stepwell.errors import InvalidArgument, InvalidFlow, StepwellError
+from stepwell.graph.document import DOCUMENT_FORMAT, describe_reducer, describe_retry
 from stepwell.graph.fields import Field, find_reducer
-from stepwell.graph.graph import DOCUMENT_FORMAT, ERROR, OK, TIMEOUT, Graph
+from stepwell.graph.graph import ERROR, OK, TIMEOUT, Graph
 from stepwell.graph.guards import describe_guard
 from stepwell.graph.limit import describe_limits
 from stepwell.graph.parts import END, START, Body, Edge, Node, Parts, Signal, Terminal, identity
@@ -94,7 +95,9 @@ class _Compiler:
             "name": parts.name,
             "version": parts.version,
             "records": records.entries,
-            "reducers": {n: attrs.asdict(f.reducer) for n, f in self.fields.items() if f.reducer},
+            "reducers": {
+                n: describe_reducer(f.reducer) for n, f in self.fields.items() if f.reducer
+            },
             "input": parts.input,
             "output": output,
             "nodes": sorted(self.nodes),
@@ -104,12 +107,12 @@ class _Compiler:
         settings = {
             "defaults": records.defaults,
             "retries": {
-                n: attrs.asdict(node.retry) for n, node in self.nodes.items() if node.retry
+                n: describe_retry(node.retry) for n, node in self.nodes.items() if node.retry
             },
             "defaulted": records.defaulted,
             "declared": records.declared,
             "undos": {
-                n: attrs.asdict(node.undo_retry)
+                n: describe_retry(node.undo_retry)
                 for n, node in self.nodes.items()
                 if node.undo_retry
             },

@@ -8,12 +8,11 @@ from typing import Final
 import attrs
 
 from stepwell.errors import InvalidValue
+from stepwell.graph.document import read_reducer, read_retry
 from stepwell.graph.fields import Field
 from stepwell.graph.guards import Predicate, read_guard
 from stepwell.graph.limit import Rule
 from stepwell.graph.refs import field_name
-from stepwell.graph.retry import Retry
-from stepwell.reducers import Reducer
 from stepwell.values.descriptors import read_records
 from stepwell.values.shape import Json
 from stepwell.values.text import canonical
@@ -21,7 +20,6 @@ from stepwell.values.text import canonical
 OK: Final = "ok"
 ERROR: Final = "error"
 TIMEOUT: Final = "timeout"
-DOCUMENT_FORMAT = 1
 
 
 @attrs.define
@@ -67,7 +65,7 @@ class Graph:
         self.output: str | None = document["output"]
         records = read_records(document["records"], settings["defaults"], settings["declared"])
         self.state = records[0]
-        reducers = {name: Reducer(**stored) for name, stored in document["reducers"].items()}
+        reducers = {name: read_reducer(stored) for name, stored in document["reducers"].items()}
         self.fields = {
             name: Field(name, shape, reducers.get(name))
             for name, shape in self.state.fields.items()
@@ -77,8 +75,8 @@ class Graph:
         }
         """Each signal's field."""
         self.unkept = {name for name, signal in document["signals"].items() if not signal["keep"]}
-        self.retries = {node: Retry(**stored) for node, stored in settings["retries"].items()}
-        self.undos = {node: Retry(**stored) for node, stored in settings["undos"].items()}
+        self.retries = {node: read_retry(stored) for node, stored in settings["retries"].items()}
+        self.undos = {node: read_retry(stored) for node, stored in settings["undos"].items()}
         """The nodes that have an undo function, and its retries."""
         self.once: frozenset[str] = frozenset(settings["once"])
         self.has_upgrade: bool = settings["has_upgrade"]

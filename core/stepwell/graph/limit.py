@@ -91,4 +91,10 @@ class Rule:
 
     @classmethod
     def read(cls, stored: Json, state: Record) -> "Rule":
-        return cls(**stored | {"key": stored["key"] and follow(state, stored["key"])[0]})
+        return cls(
+            name=stored["name"],
+            capacity=stored["capacity"],
+            period=stored["period"],
+            key=stored["key"] and follow(state, stored["key"])[0],
+            per_scope=stored["per_scope"],
+        )

@@ -1,4 +1,8 @@
-"""What each event does to a run. Nothing here needs the flow, so any reader can fold a history."""
+"""What each event does to a run. Nothing here needs the flow, so any reader can fold a history.
+
+These rules are part of the stored format: a history must fold to the same run in every release.
+So they read no policy that may be tuned, and a change to one needs a new event or a new key.
+"""
 
 from collections.abc import Iterable
 from typing import Any, assert_never
@@ -8,9 +12,12 @@ import attrs
 from stepwell.machine import debts
 from stepwell.machine import events as e
 from stepwell.machine.patches import patched
-from stepwell.machine.run import ISOLATE_AFTER, Ending, Progress, Run, Visit
+from stepwell.machine.run import Ending, Progress, Run, Visit
 
 _BLOCK = 256
+"""Outcomes in each of `Progress.blocks`."""
+_CRASHES_AFTER_RELEASE = 2
+"""A run that is released after crashes is still a suspect."""
 
 
 def evolve(run: Run, event: e.Event) -> Run:
@@ -138,15 +145,13 @@ def apply(run: Run, event: e.Event) -> None:
             _end(run, "cancelled")
         case e.Suspended():
             if not run.hindrances:
-                time = run.wake_time()
-                is_due = time is not None and time <= event.hindrance.at
-                run.status_before = "ready" if is_due else "waiting"
+                run.status_before = "ready" if _had_work(run, event.hindrance.at) else "waiting"
             kept = [found for found in run.hindrances if found.code != event.hindrance.code]
             run.hindrances = (*kept, event.hindrance)
         case e.Released():
             run.hindrances = tuple(h for h in run.hindrances if h.code not in event.codes)
             if "worker_crashes" in event.codes:
-                run.crashes = min(run.crashes, ISOLATE_AFTER)
+                run.crashes = min(run.crashes, _CRASHES_AFTER_RELEASE)
         case e.Crashed() | e.Abandoned():
             for node in event.cut:
                 _update(run, node, cut=True)
@@ -190,6 +195,34 @@ def _leave_superstep(run: Run, node: str) -> None:
 def _end(run: Run, ending: Ending) -> None:
     run.ending, run.closing, run.hindrances = ending, None, ()
     run.visits, run.waits, run.detached = {}, {}, {}
+
+
+def _had_work(run: Run, at: int) -> bool:
+    """Whether a run that was suspended at `at` counts as having been ready, and not waiting.
+
+    It agrees with `wake_time`, but does not call it, since that may change and this may not.
+    """
+    if not run.closing and run.terms.deadline is not None and run.terms.deadline <= at:
+        return True
+    if any(wait.startable for wait in run.waits.values()):
+        return True
+    if run.visits:
+        live = [
+            v for v in run.visits.values() if not v.result and (v.must_finish or not run.closing)
+        ]
+        return min((visit.retry_at for visit in live), default=0) <= at
+    if not run.waits:
+        return (
+            not run.detached if run.closing else bool(run.last_visit) or (run.terms.at or 0) <= at
+        )
+    unread = {signal.name for signal in run.mailbox.values()}
+    return any(
+        wait.answer
+        or wait.children_are_done
+        or unread & {*wait.signals, *wait.unless}
+        or (wait.deadline is not None and wait.deadline <= at)
+        for wait in run.waits.values()
+    )
 
 
 def with_outcome(progress: Progress, event: e.ChildEnded) -> Progress:

@@ -3,12 +3,14 @@
 import itertools
 import operator
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import attrs
 
 from stepwell.values.shape import Json
 from stepwell.values.text import dumps
+
+Operation: TypeAlias = Literal["set", "append", "put", "trim", "cut", "drop"]
 
 
 @attrs.frozen
@@ -19,7 +21,7 @@ class Change:
     it down to its first so many, or `drop` the field.
     """
 
-    op: Literal["set", "append", "put", "trim", "cut", "drop"]
+    op: Operation
     field: str
     value: Json = None
 

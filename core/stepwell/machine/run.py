@@ -16,6 +16,7 @@ from stepwell.values.shape import Json
 from stepwell.values.text import dumps
 
 Ending: TypeAlias = Literal["completed", "failed", "cancelled"]
+EarlierStatus: TypeAlias = Literal["ready", "waiting"]
 HindranceCode: TypeAlias = Literal[
     "operator",
     "epoch_rotated",
@@ -274,7 +275,7 @@ class Run:
     """The holder that took over after the last crash."""
     on_trial: bool = False
     hindrances: tuple[Hindrance, ...] = ()
-    status_before: Literal["ready", "waiting"] = "ready"
+    status_before: EarlierStatus = "ready"
     """What the run was when it was suspended."""
     closing: Ending | None = None
     """How the run will end, once its nodes and children have stopped and its debts are undone."""

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterable, Sequence
 
 from stepwell.errors import printable
+from stepwell.format import LARGEST_RUN
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
 from stepwell.graph.versions import differences
@@ -11,7 +12,6 @@ from stepwell.machine import Run
 from stepwell.machine.adoption import obstacle
 from stepwell.machine.commands import Adopt
 from stepwell.machine.messages import Message
-from stepwell.machine.stored import LARGEST_RUN
 from stepwell.runtime.results import failed
 from stepwell.values import read_given, to_stored
 from stepwell.values.containers import ANY

@@ -219,7 +219,7 @@ def _suspension(run: Run) -> Suspension | None:
 
 
 def _evidence(graph: Graph, late: LateResult) -> Evidence:
-    writes = late.result.writes
+    writes = ANY.decode(late.result.writes)
     result = writes if graph.input is None else writes.get(graph.output or "")
     return Evidence(late.node, late.attempt, to_datetime(late.at), result, late.result.failure)
 

@@ -6,8 +6,8 @@ from datetime import datetime
 import attrs
 
 from stepwell.errors import InvalidArgument, OffsetExpired
+from stepwell.format import load_events
 from stepwell.machine.events import Event
-from stepwell.machine.stored import load_events
 from stepwell.runtime.ops import Op
 from stepwell.runtime.receivers import Page, Source
 from stepwell.runtime.store import Mark, Store

@@ -76,4 +76,5 @@ def emitted_text(task: Task, holder: int, value: object, max_bytes: int) -> str:
 
 
 def read_emitted(stored: StoredItem) -> Emitted:
-    return Emitted(stored.offset, to_datetime(stored.at), *json.loads(stored.text))
+    value, node, visit, attempt, execution = json.loads(stored.text)
+    return Emitted(stored.offset, to_datetime(stored.at), value, node, visit, attempt, execution)

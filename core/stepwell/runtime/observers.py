@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
 
 from stepwell.errors import InvalidArgument
+from stepwell.format import NEWEST, load_events
 from stepwell.machine import Moment
-from stepwell.machine.stored import EVENT_FORMAT, load_events
 from stepwell.runtime.feed import Committed
 from stepwell.times import to_datetime
 
@@ -61,7 +61,7 @@ class ObserverThread:
             while notice := self._notices.get():
                 scope, id, flow, revision, at, text = notice
                 self._bytes_out += len(text)
-                events = tuple(load_events(EVENT_FORMAT, text))
+                events = tuple(load_events(NEWEST, text))
                 try:
                     called = self._observer(
                         Committed(scope, id, flow, revision, to_datetime(at), events)

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 
 from stepwell.errors import StartConflict, UnknownFlow
+from stepwell.format import load_events
 from stepwell.graph.compiler import Program
 from stepwell.graph.flow import Definition, name_of
 from stepwell.graph.graph import Graph
 from stepwell.machine import Moment
 from stepwell.machine.decide import repeats_start
 from stepwell.machine.events import Started
-from stepwell.machine.stored import load_events
 from stepwell.runtime.ops import Op
 from stepwell.runtime.store import Store
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 import attrs
 
 from stepwell.errors import RunNotFound
+from stepwell.format import StoredMoment
 from stepwell.graph.graph import Graph
 from stepwell.machine import Moment, Run
 from stepwell.machine.messages import Outcome, Pending, Signalled, Stop
@@ -53,7 +54,7 @@ class Mark:
 
 @attrs.frozen
 class FeedPage:
-    rows: "Sequence[tuple[Mark, str, StoredMoment]]"
+    rows: Sequence[tuple[Mark, str, StoredMoment]]
     """Each moment with its place and its flow."""
     held_back: bool = False
     pruned: int = 0
@@ -105,14 +106,6 @@ class Loaded:
     evidence: Sequence[LateResult] = ()
     limited: bool = False
     """Whether it waits at a gate."""
-
-
-@attrs.frozen
-class StoredMoment:
-    revision: int
-    at: int
-    format: int
-    events: str
 
 
 @attrs.frozen

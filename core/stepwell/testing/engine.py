@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from stepwell.errors import RunFailed, UnknownFlow
+from stepwell.format import dump_events, load_run
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
 from stepwell.graph.parts import Body
@@ -16,7 +17,6 @@ from stepwell.machine.commands import Advance, Report, Resolve
 from stepwell.machine.gates import ends_admission, gates, needs_admission
 from stepwell.machine.holding import may_start_nodes
 from stepwell.machine.messages import Content, Message, Stop
-from stepwell.machine.stored import EVENT_FORMAT, dump_events, load_run
 from stepwell.runtime.attempt import Attempt
 from stepwell.runtime.deploys import examine
 from stepwell.runtime.items import emitted_text
@@ -72,7 +72,7 @@ class Engine:
             self._deploy(programs)
             self.gates.change_rules(program.graph for program in programs.values())
         for kept in self.runs.values():
-            stored = [(EVENT_FORMAT, dump_events(entry.events)) for entry in kept.log]
+            stored = [dump_events(entry.events) for entry in kept.log]
             kept.run = load_run(Run(kept.run.scope, kept.run.id), stored, kept.run.revision)
             kept.view, kept.admitted = None, False
             self.enqueue(kept, now=bool(kept.run.hindrance("definition_mismatch")))

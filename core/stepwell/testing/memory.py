@@ -7,11 +7,11 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, ParamSpec, TypeVar
 
+from stepwell.format import StoredMoment, dump_events
 from stepwell.graph.graph import Graph
 from stepwell.machine import Moment, Run
 from stepwell.machine.messages import Outcome, Pending, Signalled, Stop
 from stepwell.machine.schedules import Schedule
-from stepwell.machine.stored import EVENT_FORMAT, dump_events
 from stepwell.runtime.descriptions import status_of
 from stepwell.runtime.ops import Op
 from stepwell.runtime.search import RunSummary, Search
@@ -24,7 +24,6 @@ from stepwell.runtime.store import (
     Outgoing,
     Receipt,
     StoredItems,
-    StoredMoment,
     StoredSchedule,
     run_of_stream,
 )
@@ -311,4 +310,4 @@ def _birth(run: Run) -> int:
 
 
 def _stored(logged: Logged) -> StoredMoment:
-    return StoredMoment(logged.revision, logged.at, EVENT_FORMAT, dump_events(logged.events))
+    return StoredMoment(logged.revision, logged.at, *dump_events(logged.events))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stepwell.errors import InvalidArgument, printable
+from stepwell.format import check_document
 from stepwell.graph.flow import Definition, programs
 from stepwell.graph.graph import Graph, fingerprint_of
 from stepwell.graph.versions import differences, stranded
@@ -70,7 +71,7 @@ def _read(folder: str | os.PathLike[str]) -> Iterator[tuple[Path, Json]]:
     for path in sorted(Path(folder).glob("*.json")):
         try:
             document = json.loads(path.read_bytes())
-            document["name"]
+            check_document(document)
         except (ValueError, LookupError, TypeError) as error:
             raise InvalidArgument(f"{path} is not a flow's document ({error!r})") from None
         yield path, document

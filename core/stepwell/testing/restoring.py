@@ -3,13 +3,13 @@
 import attrs
 
 from stepwell.errors import InvalidArgument, StartConflict
+from stepwell.format import load_events
+from stepwell.format.exports import Export
 from stepwell.machine import Run
 from stepwell.machine.children import child_prefix, report_to_parent
 from stepwell.machine.events import Baseline
 from stepwell.machine.forking import alone
 from stepwell.machine.messages import Stop
-from stepwell.machine.stored import load_events
-from stepwell.runtime.exports import Export
 from stepwell.runtime.handles.past import run_at
 from stepwell.testing.engine import Engine
 from stepwell.testing.kept import Kept, Logged

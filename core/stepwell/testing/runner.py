@@ -1,5 +1,6 @@
 """`Runner`: a client and a worker in one, with no database and no real waiting."""
 
+import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
@@ -7,11 +8,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stepwell.errors import InvalidArgument, RunFailed
+from stepwell.format.exports import load_export
 from stepwell.graph.flow import Definition, name_of, programs
 from stepwell.limits import check_count
 from stepwell.machine import Moment
 from stepwell.runtime.client import DEFAULT_SCOPE, BlockingClient, O, S
-from stepwell.runtime.exports import load_export
 from stepwell.runtime.handles import Handle
 from stepwell.runtime.ops import Op
 from stepwell.testing.context import DEFAULT_NOW
@@ -66,7 +67,7 @@ class Runner(BlockingClient):
         engine.clock = until
 
     def step(self, *, until: NodeGiven | None = None) -> Moment | None:
-        """Commit one moment of the run that is first in line. None if no run is due.
+        """Commit one moment of the run that is first in line, and return a copy, or else None.
 
         With `until`, go on up to the moment that has a result of that node or activity.
         """
@@ -78,7 +79,7 @@ class Runner(BlockingClient):
             and not (moment.events and node in engine.reported)
         ):
             pass
-        return moment
+        return copy.deepcopy(moment)
 
     def crash(
         self, *, before: int | NodeGiven | None = None, after: int | NodeGiven | None = None

@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from stepwell.format import Stored, dump_result
 from stepwell.machine import Run
 from stepwell.machine.commands import Report
-from stepwell.machine.stored import SNAPSHOT_FORMAT, dump_result
 from stepwell_postgres import hints
 from stepwell_postgres.identity import Identity
 from stepwell_postgres.io.driver import AsyncDriver
@@ -57,8 +57,8 @@ class Chores:
             self._timer = asyncio.get_running_loop().call_later(_PACE, self.flush)
             self._begin()
 
-    def snapshot(self, run: Run, created_at: int, text: str) -> None:
-        arguments = run.scope, run.id, created_at, run.revision, SNAPSHOT_FORMAT, text
+    def snapshot(self, run: Run, created_at: int, stored: Stored) -> None:
+        arguments = run.scope, run.id, created_at, run.revision, *stored
         query = self._queries[run.scope, run.id] = call(
             "save_snapshot", self._identity.epoch, *arguments
         )

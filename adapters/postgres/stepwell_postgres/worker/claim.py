@@ -11,6 +11,7 @@ import attrs
 import psycopg
 
 from stepwell.errors import DecodeError
+from stepwell.format import LoadCost, load_content, load_run
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
 from stepwell.machine import Moment, Run, Task, decide, plan
@@ -19,7 +20,6 @@ from stepwell.machine.gates import ends_admission, gates, needs_admission
 from stepwell.machine.holding import count_stops, gives_up, may_start_nodes
 from stepwell.machine.messages import Message
 from stepwell.machine.plan import due, needs_permit
-from stepwell.machine.stored import LoadCost, load_content, load_run
 from stepwell.runtime.attempt import Attempt, Surroundings
 from stepwell.runtime.deploys import examine
 from stepwell.runtime.telemetry import Telemetry

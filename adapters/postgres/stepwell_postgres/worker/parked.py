@@ -4,8 +4,8 @@ A small one then goes on without a load. A large parent reads only what is new: 
 result of a `Map` would read all before it.
 """
 
+from stepwell.format import LoadCost
 from stepwell.machine import Run
-from stepwell.machine.stored import LoadCost
 from stepwell_postgres.worker.claim import Claim, Claimed
 
 _SMALL = 8_192

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable
 
 from stepwell.errors import DecodeError
-from stepwell.machine.stored import load_schedule
+from stepwell.format import load_schedule
 from stepwell.runtime.ops import Op
 from stepwell.runtime.ticks import tick
 from stepwell.times import SECOND

@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import attrs
 
 from stepwell.errors import CannotRetry, Compacted, InvalidArgument
+from stepwell.format import StoredMoment, load_events, load_run
+from stepwell.format.exports import Export, dump_export
 from stepwell.graph.graph import Graph
 from stepwell.limits import check_actor, check_count, check_reason
 from stepwell.machine import Moment, Run, decide
@@ -13,15 +15,12 @@ from stepwell.machine.commands import Fork, Revive
 from stepwell.machine.events import Adopted, Baseline, ChildrenStarted, Started
 from stepwell.machine.revival import check_retriable, setback
 from stepwell.machine.run import Origin
-from stepwell.machine.stored import load_events, load_run
-from stepwell.runtime.exports import Export, dump_export
 from stepwell.runtime.handles.base import BaseHandle, O, S
 from stepwell.runtime.handles.reads import state_of
 from stepwell.runtime.inputs import check_own_id
 from stepwell.runtime.ops import Op
 from stepwell.runtime.results import writes_of
 from stepwell.runtime.starts import create
-from stepwell.runtime.store import StoredMoment
 from stepwell.runtime.terms import StartOptions, terms_of
 from stepwell.times import to_datetime
 

@@ -4,6 +4,7 @@ import functools
 from typing import Any
 
 from stepwell import errors
+from stepwell.format import load_events
 from stepwell.graph.compiler import Program
 from stepwell.graph.flow import Definition, name_of
 from stepwell.graph.graph import Graph
@@ -12,7 +13,6 @@ from stepwell.limits import check_count, check_position
 from stepwell.machine import Run
 from stepwell.machine.adoption import can_serve
 from stepwell.machine.closing import was_stopped
-from stepwell.machine.stored import load_events
 from stepwell.runtime import descriptions
 from stepwell.runtime.descriptions import Description, HistoryEntry
 from stepwell.runtime.handles.base import BaseHandle, O, S

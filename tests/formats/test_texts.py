@@ -3,7 +3,9 @@
 import pytest
 
 from stepwell import Failure, errors
-from stepwell.machine import Run, stored
+from stepwell import format as stored
+from stepwell.events import Scheduled
+from stepwell.machine import Run
 from stepwell.machine.messages import ChildOutcome, Outcome, Signalled, Stop
 from stepwell.machine.results import Result
 from stepwell.machine.schedules import Schedule, Timing
@@ -18,7 +20,6 @@ SCHEDULE = Schedule("s", "n", "f", "0", {"n": 1}, Timing(every=5), "skip", "all"
         ("result", Result("side", {"n": [1]}, ("n",), failure=FAILURE)),
         ("outcome", Outcome({"n": 1})),
         ("schedule", SCHEDULE),
-        ("snapshot", Run("scope", "id", 3, state={"n": 1})),
     ],
 )
 def test_each_comes_back_or_is_refused(kind, value):
@@ -27,6 +28,24 @@ def test_each_comes_back_or_is_refused(kind, value):
     for damaged in ("", "7", '{"os": "system"}'):
         with pytest.raises(errors.DecodeError, match=f"stored {kind} is damaged"):
             load(damaged)
+    with pytest.raises(errors.NewerFormat, match=f"stored {kind} is in the newer format 99"):
+        load('{"format": 99, "novelty": true}')
+
+
+def test_a_snapshot_and_a_moment_come_back_or_are_refused():
+    run, events = Run("scope", "id", 3, state={"n": 1}), [Scheduled("a", 1)]
+    for dump, load, value in [
+        (stored.dump_snapshot, stored.load_snapshot, run),
+        (stored.dump_events, stored.load_events, events),
+    ]:
+        format, text = dump(value)
+        assert (format, load(format, text)) == (1, value)
+        for damaged in [(1, "7"), (0, text), ("1", text)]:
+            with pytest.raises(errors.DecodeError, match="is damaged"):
+                load(*damaged)
+        with pytest.raises(errors.NewerFormat) as newer:
+            load(99, "{}")
+        assert (newer.value.format, "damaged" in str(newer.value)) == (99, False)
 
 
 @pytest.mark.parametrize(
@@ -38,15 +57,18 @@ def test_a_message_comes_back_or_is_refused(content):
     for damaged in [("other", text), (kind, "7")]:
         with pytest.raises(errors.DecodeError, match="stored message"):
             stored.load_content(*damaged)
+    for any_kind in (kind, "other"):
+        with pytest.raises(errors.NewerFormat):
+            stored.load_content(any_kind, '{"format": 99}')
 
 
 def snapshots(size_at, moments=2000):
     cost, taken = stored.LoadCost(), []
     for n in range(moments):
         cost.add("x" * 1000)
-        if text := cost.snapshot(Run("scope", "id", state={"text": "x" * size_at(n)})):
+        if snapshot := cost.snapshot(Run("scope", "id", state={"text": "x" * size_at(n)})):
             taken.append(n)
-            assert stored.LoadCost.of_snapshot(text) == cost
+            assert stored.LoadCost.of_snapshot(snapshot[1]) == cost
     return taken
 
 

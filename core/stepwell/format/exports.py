@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping, Sequence
 import attrs
 
 from stepwell.errors import DecodeError
+from stepwell.format.codec import codec_of
+from stepwell.format.texts import StoredMoment, load_graph
 from stepwell.graph.graph import Graph
-from stepwell.runtime.store import StoredMoment
 from stepwell.values.text import dumps
 
 _FORMAT = 1
+"""Of the envelope. Each moment and each document in it has its own."""
 
 
 @attrs.frozen
@@ -35,12 +37,11 @@ def dump_export(export: Export) -> str:
 def load_export(text: str | bytes) -> Export:
     try:
         stored = json.loads(text.encode() if isinstance(text, str) else text)
-        if stored["format"] != _FORMAT:
-            raise DecodeError("the export is in a newer format; upgrade Stepwell")
+        codec_of(stored["format"], "the export")
         histories = {
-            id: [StoredMoment(*head, dumps(events)) for *head, events in moments]  # type: ignore[call-arg]
+            id: [StoredMoment(n, at, format, dumps(events)) for n, at, format, events in moments]
             for id, moments in stored["runs"]
         }
-        return Export(stored["scope"], [Graph(*flow) for flow in stored["flows"]], histories)
+        return Export(stored["scope"], [load_graph(*flow) for flow in stored["flows"]], histories)
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise DecodeError(f"this is not what run.export() gave ({error!r:.200})") from None
