@@ -17,7 +17,12 @@ from stepwell.runtime.store import Mark, run_of_stream
 
 _HEADER = "traceparent"
 _PROPAGATOR = TraceContextTextMapPropagator()
-_LOST = ("claim", "revision", "beaten")
+_FENCES: dict[object, str] = {
+    "claim_lost": "claim",
+    "revision_changed": "revision",
+    "inbox_changed": "beaten",
+}
+"""The metric's name for each verdict that is a lost fence."""
 
 
 @contextlib.contextmanager
@@ -101,8 +106,8 @@ class OpenTelemetry:
     def committed(self, verdicts: Sequence[object]) -> None:
         """For workers: count a group commit."""
         self._batch.record(len(verdicts))
-        for fence, count in Counter(verdict for verdict in verdicts if verdict in _LOST).items():
-            self._lost.add(count, {"stepwell.fence": str(fence)})
+        for fence, count in Counter(filter(None, map(_FENCES.get, verdicts))).items():
+            self._lost.add(count, {"stepwell.fence": fence})
 
     @_harmless()
     def claimed(self, backlog_age: float) -> None:

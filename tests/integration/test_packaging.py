@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import zipfile
 
 import pytest
 
@@ -35,6 +36,21 @@ class Project:
         return run(self.python, "example.py", cwd=self.directory)
 
 
+def copy_of_the_tree(directory):
+    ignored = shutil.ignore_patterns(".*", "__pycache__", "dist")
+    return shutil.copytree(ROOT, directory, symlinks=True, ignore=ignored)
+
+
+def test_a_wheel_has_all_of_the_sql_and_needs_no_symlink(tmp_path):
+    tree = copy_of_the_tree(tmp_path / "tree")
+    # A zip of the repository, or a checkout on Windows, has a text file in place of each.
+    assert [path for path in tree.rglob("*") if path.is_symlink()] == []
+    run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, tree, cwd=tmp_path)
+    [wheel] = tmp_path.glob("*.whl")
+    packed = {name for name in zipfile.ZipFile(wheel).namelist() if name.endswith(".sql")}
+    assert packed == {f"stepwell_postgres/{p.parent.name}/{p.name}" for p in tree.rglob("*.sql")}
+
+
 def test_a_wheel_built_from_the_sdist_runs_the_readme(tmp_path):
     run(sys.executable, "-m", "build", "--outdir", tmp_path, ROOT, cwd=tmp_path)
     [wheel] = tmp_path.glob("*.whl")
@@ -59,9 +75,7 @@ def test_a_wheel_built_from_the_sdist_runs_the_readme(tmp_path):
 
 def test_a_git_url_runs_the_readme(tmp_path):
     # A repository of its own, so that this tests the working tree.
-    repository = tmp_path / "repository"
-    ignored = shutil.ignore_patterns(".*", "__pycache__", "dist")
-    shutil.copytree(ROOT, repository, symlinks=True, ignore=ignored)
+    repository = copy_of_the_tree(tmp_path / "repository")
     git = ["git", "-c", "user.name=test", "-c", "user.email=test@example.com"]
     for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "--message=test"]):
         run(*git, *command, cwd=repository)

@@ -8,6 +8,7 @@ import pytest
 from stepwell.runtime.search import Status
 from stepwell.values.text import dumps
 from stepwell_postgres import migrate
+from stepwell_postgres.sql import version, versioned
 from tests.support.database import Database
 
 RUNS = 50_000
@@ -26,14 +27,16 @@ class Session:
 
     def pages(self, function, *params):
         marks = ", ".join(["%s"] * len(params))
-        sql = f"explain (analyze, buffers, format json) select * from {function}({marks})"
+        sql = versioned(
+            f"explain (analyze, buffers, format json) select * from {function}({marks})"
+        )
         plan = self.connection.execute(sql, params, prepare=False).fetchone()[0][0]["Plan"]
         return plan["Shared Hit Blocks"] + plan["Shared Read Blocks"]
 
     def lap(self, count=10):
         """Take `count` new runs through their whole lives, and give the pages of each call."""
         self.laps += 1
-        [self.began] = self.connection.execute("select micros(clock_timestamp())").fetchone()
+        [self.began] = self.connection.execute(versioned("select now from read_store()")).fetchone()
         epoch, events = self.epoch, "\n".join(["[]"] * count)
         ids = [f"{self.laps}-{n}" for n in range(count)]
 
@@ -47,7 +50,7 @@ class Session:
             {"entry": 1, "scope": "s"} | d for d in (child, {"id": ids[1], "kind": "child"})
         ]
         gate = {"id": "g", "rule": "r", "capacity": count}
-        schedule = ("s", ids[0], None, 1, "f", 2**52, False, dumps(ids[:1]), "{}", 1, None, None)
+        schedule = ("s", ids[0], None, 1, "f", 2**52, False, dumps(ids[:1]), "{}", None, None)
         statuses, far = dumps(get_args(Status)), 2**55
 
         def find(flow=None, statuses=statuses, parent=None, top=False, ask=False, labels="{}"):
@@ -60,17 +63,17 @@ class Session:
             for name in (ids[0], f"~{ids[0]}")
         ]
         calls = {
-            "start": ("start_runs", epoch, "s", 1, started, events),
-            "start again": ("start_runs", epoch, "s", 1, started, events),
-            "claim": ("claim_runs", epoch, "{f}", 10**9, count, "{}", "", '["f"]', True, 1),
+            "start": ("start_runs", epoch, "s", started, events),
+            "start again": ("start_runs", epoch, "s", started, events),
+            "claim": ("claim_runs", epoch, "{f}", 10**9, count, "{}", "", '["f"]', True, 1, 1),
             "gates": ("pass_gates", epoch, batch(revision=1, flow="f", gates=[gate])),
             "signal": ("send_message", epoch, "s", ids[0], *signal),
             "load": ("load_runs", epoch, None, batch(after=0), 1, 1000),
             "renew": ("renew_claims", epoch, 1, 10**9, batch()),
+            "set aside": ("set_aside", epoch, batch(token=2, format=2)),
             "step": (
                 "commit_moments",
                 epoch,
-                1,
                 10**9,
                 batch(revision=1, taken=[0]),
                 events,
@@ -79,9 +82,8 @@ class Session:
             "end": (
                 "commit_moments",
                 epoch,
-                1,
                 10**9,
-                batch(revision=2, ended=True, status="completed"),
+                batch(revision=2, ending="completed"),
                 events,
                 None,
                 None,
@@ -100,7 +102,7 @@ class Session:
             "histories": ("read_histories", epoch, "s", dumps(ids)),
             "snapshot": ("save_snapshot", epoch, "s", ids[0], 0, 1, 1, "{}"),
             "schedule": ("save_schedule", epoch, *schedule),
-            "schedules": ("next_schedules", epoch, '["f"]'),
+            "schedules": ("next_schedules", epoch, '["f"]', "{}"),
             "list": find(),
             "list a flow": find("f", top=True),
             "list a rare status": find(statuses='["failed"]'),
@@ -214,5 +216,5 @@ def test_no_function_makes_scans_look_costly_with_jit_on(db):
         "select proname, proconfig from pg_proc where pronamespace = '{schema}'::regnamespace"
     )
     steered = {name: config for name, config in settings if "enable_seqscan=off" in (config or ())}
-    assert "commit_moments" in steered
+    assert f"commit_moments_{version()}" in steered
     assert [name for name, config in steered.items() if "jit=off" not in config] == []

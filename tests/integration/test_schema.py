@@ -3,11 +3,13 @@
 import pytest
 
 from stepwell import errors
-from stepwell_postgres import Client, Worker, migrate, migration_sql, pending_migrations, schema
-from stepwell_postgres.errors import SchemaAltered, SchemaMissing, SchemaOutdated, SchemaTooNew
+from stepwell_postgres import Client, Worker, migrate, migration_sql, pending_migrations
+from stepwell_postgres.errors import SchemaAltered, SchemaMissing, SchemaTooNew
+from stepwell_postgres.schema.files import migrations
 from tests.support.database import Database
 from tests.support.flows import State, line, result
 from tests.support.processes import spawn
+from tests.support.releases import COLUMN, INDEX, release
 from tests.support.waiting import DEADLINE, until
 
 FLOW = line(lambda state: {"n": 1})
@@ -39,42 +41,37 @@ def test_a_missing_schema_is_not_made_by_clients_or_workers(empty):
     assert not empty.sql("select from pg_namespace where nspname = %s", empty.schema)
 
 
-def test_an_outdated_schema_is_brought_up_to_date(empty, monkeypatch):
-    *earlier, last = schema.migrations()
-    with monkeypatch.context() as patch:
-        patch.setattr(schema, "migrations", lambda: earlier)
-        migrate(empty.url, schema=empty.schema)
-    refusal(empty, SchemaOutdated, last.name)
-    assert migrate(empty.url, schema=empty.schema) == [last.name]
-    assert migrate(empty.url, schema=empty.schema) == []
-    empty.serve([FLOW])
-    assert result(empty.client().start(FLOW, State())).n == 1
-
-
-def test_the_printed_sql_makes_what_migrate_makes(empty, monkeypatch):
+def test_the_printed_sql_makes_what_migrate_makes(empty):
     def run(script):
         with empty.connect(autocommit=True) as connection:
             connection.execute(script)
 
-    *earlier, last = schema.migrations()
-    with monkeypatch.context() as patch:
-        patch.setattr(schema, "migrations", lambda: earlier)
-        run(migration_sql(schema=empty.schema))
+    run(migration_sql(schema=empty.schema))
     empty.sql("create table orders (id int)")
-    assert pending_migrations(empty.url, schema=empty.schema) == [last.name]
-    run(migration_sql(last.name, schema=empty.schema))
-    empty.sql("drop table orders")
-    assert migrate(empty.url, schema=empty.schema) == []
-    empty.serve([FLOW])
-    assert result(empty.client().start(FLOW, State())).n == 1
+    with release(COLUMN, INDEX):
+        first, *_ = pending_migrations(empty.url, schema=empty.schema)
+        run(migration_sql(first, schema=empty.schema))
+        empty.sql("drop table orders")
+        assert (first, migrate(empty.url, schema=empty.schema)) == (COLUMN.name, [])
+        empty.serve([FLOW])
+        assert result(empty.client().start(FLOW, State())).n == 1
+
+
+def test_functions_are_made_only_from_their_own_folder():
+    assert [m.name for m in migrations()[11:] if "create function" in m.sql.lower()] == []
 
 
 @pytest.mark.parametrize(
     ("change", "error", "match"),
     [
-        ("insert into stepwell_migrations values ('9999.sql', '', '{}')", SchemaTooNew, "upgrade"),
+        (
+            "insert into stepwell_migrations values ('9999.sql', '', '{}', now(), true)",
+            SchemaTooNew,
+            "has had 9999.sql",
+        ),
         ("update stepwell_migrations set checksum = 'x'", SchemaAltered, "another 0001"),
         ("drop index runs_queue", SchemaAltered, "index runs_queue"),
+        ("drop index runs_set_aside", SchemaAltered, "index runs_set_aside"),
         ("alter table runs drop column unread", SchemaAltered, "column runs.unread"),
         (
             "create or replace function pause_store() returns void language sql as ''",
@@ -105,6 +102,8 @@ def test_a_schemas_name_is_only_text(empty):
     name = f'{empty.schema} %s "; {{x}} é'
     empty.callback(empty.sql, 'drop schema "' + name.replace('"', '""') + '" cascade')
     migrate(empty.url, schema=name)
+    with release(COLUMN, INDEX):
+        assert len(migrate(empty.url, schema=name)) == 3
     with Client(empty.url, schema=name) as client, Worker(empty.url, [FLOW], schema=name):
         assert result(client.start(FLOW, State())).n == 1
 
@@ -116,4 +115,4 @@ def test_ten_processes_migrate_at_once(empty, ledger):
     ledger.open("go")
     assert [process.wait(DEADLINE) for process in processes] == [0] * 10
     counts = sorted(int(count) for [count] in ledger.entries("applied"))
-    assert counts == [0] * 9 + [len(schema.migrations())]
+    assert counts == [0] * 9 + [len(migrations()) + 1]

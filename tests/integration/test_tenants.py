@@ -8,6 +8,7 @@ import pytest
 from stepwell import errors
 from stepwell_postgres import AsyncClient
 from stepwell_postgres.errors import AccessDenied
+from stepwell_postgres.sql import versioned
 from tests.support.flows import State, line, result
 
 FLOW = line(lambda state: {"n": 1})
@@ -77,13 +78,13 @@ def test_a_pinned_role_reads_only_its_scope_whatever_it_sets(filled, roles):
 )
 def test_a_pinned_role_changes_nothing_beyond_its_scope(filled, roles, statement):
     with pytest.raises(psycopg.errors.InsufficientPrivilege):
-        raw(filled, roles.acme).execute(statement)
+        raw(filled, roles.acme).execute(versioned(statement))
 
 
 def test_a_pinned_role_cannot_plant_a_flow_or_touch_anothers_run(filled, roles):
     connection = raw(filled, roles.acme)
     with pytest.raises(psycopg.errors.CheckViolation):
-        connection.execute("select register_flow('abc', 'flow', '{}', '{}', false)")
+        connection.execute(versioned("select register_flow('abc', 'flow', '{}', '{}', false)"))
     assert connection.execute("update runs set wake_at = null where scope = 'globex'").rowcount == 0
 
 
@@ -104,7 +105,9 @@ def test_roles_for_all_scopes_see_all_and_have_no_ddl_rights(filled, roles, role
 def test_forced_security_binds_the_owner_to_the_scope_that_it_enters(filled, roles):
     connection = raw(filled, roles.owner)
     with connection.transaction():
-        connection.execute("select enter_scope((select epoch from store), 'acme', false)")
+        connection.execute(
+            versioned("select enter_scope((select epoch from store), 'acme', false)")
+        )
         assert connection.execute("select scope from runs").fetchall() == [("acme",)]
     assert len(connection.execute("select scope from runs").fetchall()) == 2
 

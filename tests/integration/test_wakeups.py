@@ -46,7 +46,7 @@ def commit_after(db):
 
 def test_a_run_that_parks_over_an_unseen_signal_is_due_at_once(db, commit_after):
     run = db.client().start(flow := waiting(), State())
-    assert commit_after(flow, lambda: run.signal("go", 1)) == [(1, "mail")]
+    assert commit_after(flow, lambda: run.signal("go", 1)) == [(1, "has_messages")]
     assert db.sql("select queued, claim from runs") == [(True, None)]
 
 
@@ -61,7 +61,7 @@ def test_a_signal_to_a_locked_run_is_left_for_the_sweep(db):
 
 def test_a_moment_that_has_not_seen_a_cancel_is_void(db, commit_after):
     run = db.client().start(flow := waiting(), State())
-    assert commit_after(flow, run.cancel) == [(1, "beaten")]
+    assert commit_after(flow, run.cancel) == [(1, "inbox_changed")]
     assert run.describe().revision == 1
 
 
@@ -72,7 +72,7 @@ def test_a_timeout_is_void_if_an_earlier_signal_has_committed_meanwhile(db, comm
         short = waiting(timeout=0.01)
         db.worker([short]).step()
         db.reach(run.describe().waits[0].until)
-        assert commit_after(short, connection.commit) == [(1, "beaten")]
+        assert commit_after(short, connection.commit) == [(1, "inbox_changed")]
     db.sql("update runs set wake_at = now()")
     db.worker([flow]).step()
     assert run.result(0).n == 1

@@ -4,6 +4,7 @@ import secrets
 import psycopg
 
 from stepwell_postgres import Admin, AsyncClient, Client, Worker, migrate
+from stepwell_postgres.sql import versioned
 from tests.support.waiting import until
 
 
@@ -24,7 +25,9 @@ class Database(contextlib.ExitStack):
 
     def sql(self, statement, *params):
         with self.connect(autocommit=True) as connection:
-            cursor = connection.execute(statement.replace("{schema}", self.schema), params or None)
+            cursor = connection.execute(
+                versioned(statement).replace("{schema}", self.schema), params or None
+            )
             return cursor.fetchall() if cursor.description is not None else None
 
     def value(self, statement, *params):

@@ -20,7 +20,6 @@ from stepwell_postgres.io.address import DEFAULT_SCHEMA, Address, check_identifi
 from stepwell_postgres.io.driver import Driver
 from stepwell_postgres.io.requests import MOST_ITEMS, Query, Transaction, call, perform
 from stepwell_postgres.retention import Pruned, Pruning, Retention
-from stepwell_postgres.schema import migrations
 
 _BulkCode = Literal["epoch_rotated", "scope_disabled", "operator"]
 
@@ -48,6 +47,8 @@ class StoreStatus:
     suspended: int
     suspended_in: dict[str, int]
     """The counts of the 20 scopes that have the most."""
+    set_aside: int
+    """The runs that wait for a worker of a later version of Stepwell, which wrote to them."""
 
 
 class Admin:
@@ -78,10 +79,10 @@ class Admin:
         """The store's identity, its live workers and its backlog."""
         identity = self._identity
         rows = self._driver.reply_to(call("read_status", identity.epoch))
-        [(now, backlog, oldest, suspended, suspended_in, workers)] = rows
+        [(now, backlog, oldest, suspended, suspended_in, workers, set_aside, migration)] = rows
         return StoreStatus(
             schema=self._driver.address.schema,
-            migration=migrations()[-1].name,
+            migration=migration,
             store_id=identity.store,
             epoch=identity.epoch,
             workers=tuple(LiveWorker(name, to_datetime(at), flows) for name, at, flows in workers),
@@ -89,6 +90,7 @@ class Admin:
             backlog_age=timedelta(microseconds=now - (oldest or now)),
             suspended=suspended,
             suspended_in=suspended_in,
+            set_aside=set_aside,
         )
 
     def rotate_epoch(self, reason: str, *, actor: str | None = None) -> uuid.UUID:

@@ -8,7 +8,7 @@ import psycopg
 
 from stepwell.format import StoredMoment, dump_content, dump_events, dump_outcome
 from stepwell.graph.graph import Graph
-from stepwell.machine import Disposition, Moment
+from stepwell.machine import Moment
 from stepwell.runtime.ops import Op
 from stepwell.runtime.store import output_stream
 from stepwell.values.text import dumps
@@ -16,7 +16,9 @@ from stepwell_postgres import hints
 from stepwell_postgres.identity import Identity
 from stepwell_postgres.io.requests import call
 
-Verdict: TypeAlias = Literal["ok", "mail", "busy", "claim", "revision", "beaten"]
+Verdict: TypeAlias = Literal[
+    "ok", "has_messages", "busy", "claim_lost", "revision_changed", "inbox_changed"
+]
 _LONGEST_OUTCOME = 1_500
 """Longer ones would be stored twice for little gain: their runs are folded for a result."""
 
@@ -33,7 +35,7 @@ class Entry:
     """To announce once it has committed."""
 
 
-def entry_of(graph: Graph, moment: Moment, token: int, release: bool, stops: int = 0) -> Entry:
+def entry_of(graph: Graph, moment: Moment, token: int, give_up: bool, stops: int = 0) -> Entry:
     """`stops` counts those in the inbox that the moment's maker has seen."""
     run, revision = moment.run, moment.expected_revision
     row: dict[str, Any] = {"scope": run.scope, "id": run.id, "token": token, "revision": revision}
@@ -50,17 +52,15 @@ def entry_of(graph: Graph, moment: Moment, token: int, release: bool, stops: int
     if (horizon := moment.horizon) is not None:
         row |= {"horizon": horizon, "early": sum(message.at <= horizon for message in moment.taken)}
     if run.ending:
-        row |= {"status": run.ending, "ended": True}
+        row["ending"] = run.ending
         if len(outcome := dump_outcome(run.outcome(graph.output))) <= _LONGEST_OUTCOME:
             row["outcome"] = outcome
-    elif release:
-        row |= {"release": True, "wake": run.wake_time()}
-        if moment.disposition is not Disposition.CONTINUE:
-            row["status"] = "waiting"
+    elif give_up:
+        row |= {"give_up": True, "wake": run.wake_time()}
         if run.queues_last:
             row["queues_last"] = True
     if run.hindrances:
-        row |= {"status": "suspended", "hindrances": [found.code for found in run.hindrances]}
+        row["suspensions"] = [found.code for found in run.hindrances]
     entry = Entry(row, _events(moment, row) if moment.events else "")
     if moment.children or moment.messages or moment.items:
         entry.deliveries = list(_deliveries(moment))
@@ -115,7 +115,7 @@ def batch(entries: Sequence[Entry]) -> tuple[str, str]:
 
 
 def first_entry_of(graph: Graph, moment: Moment, token: int) -> Entry:
-    entry, terms = entry_of(graph, moment, token, release=True), moment.run.terms
+    entry, terms = entry_of(graph, moment, token, give_up=True), moment.run.terms
     entry.row.update(flow=graph.name, fingerprint=graph.fingerprint)
     if terms.priority or terms.labels:
         entry.row.update(priority=terms.priority, labels=terms.labels or None)
@@ -126,7 +126,7 @@ def start(identity: Identity, entries: list[Entry]) -> Op[list[StoredMoment | No
     """The entries are of one scope. For each whose id is taken, the first moment of its run."""
     earlier: list[StoredMoment | None] = [None] * len(entries)
     scope = entries[0].row["scope"]
-    query = call("start_runs", identity.epoch, scope, 1, *batch(entries))
+    query = call("start_runs", identity.epoch, scope, *batch(entries))
     for number, *moment in (yield query):
         earlier[number - 1] = StoredMoment(1, *moment)
     made = [entry for entry, old in zip(entries, earlier, strict=True) if old is None]
@@ -145,7 +145,7 @@ def commit(identity: Identity, lease: int | None, entries: Sequence[Entry]) -> O
         for row, text in entry.deliveries
     ]
     delivered = batch(deliveries) if deliveries else (None, None)
-    query = call("commit_moments", identity.epoch, 1, lease, *batch(entries), *delivered)
+    query = call("commit_moments", identity.epoch, lease, *batch(entries), *delivered)
     for number, verdict in (yield query):
         verdicts[number - 1] = verdict
     return verdicts

@@ -16,13 +16,13 @@ class SchemaMissing(StepwellError):
 
 
 class SchemaOutdated(StepwellError):
-    """The schema lacks migrations that this version needs."""
+    """The schema lacks migrations or functions that this version needs."""
 
     code = "schema_outdated"
 
 
 class SchemaTooNew(StepwellError):
-    """A later version of Stepwell has migrated the schema."""
+    """A later version of Stepwell has changed the schema so that this one cannot work with it."""
 
     code = "schema_too_new"
 
@@ -61,3 +61,9 @@ class LocalDatabaseError(StepwellError):
     """The development database could not be set up, started or stopped."""
 
     code = "local_database"
+
+
+class WorkersRunning(StepwellError):
+    """A migration breaks earlier releases, and workers of one are still live."""
+
+    code = "workers_running"

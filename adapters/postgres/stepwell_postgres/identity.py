@@ -10,7 +10,7 @@ from stepwell.errors import InvalidArgument
 from stepwell.runtime.ops import Op
 from stepwell_postgres import schema
 from stepwell_postgres.errors import StaleEpoch, WrongStore
-from stepwell_postgres.io.requests import Query
+from stepwell_postgres.io.requests import call
 
 
 class Clock:
@@ -62,8 +62,7 @@ def identify(schema_name: str, options: StoreOptions | None) -> Op[Identity]:
     if not isinstance(options, StoreOptions | None):
         raise InvalidArgument(f"options= takes StoreOptions(...), not a {type(options).__name__}")
     yield from schema.check(schema_name)
-    sql = "select id, epoch, {schema}.micros(clock_timestamp()) from {schema}.store"
-    [(store, epoch, now)] = yield Query(sql)
+    [(store, epoch, now)] = yield call("read_store")
     if options and options.store_id not in (None, store):
         raise WrongStore(f"this is store {store}, not {options.store_id}; check the URL and schema")
     if options and options.epoch not in (None, epoch):

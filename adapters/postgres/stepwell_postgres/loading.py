@@ -67,7 +67,7 @@ def _reading(run: Run, cost: LoadCost, rows: Rows) -> Reading | None:
         elif part == "run":
             header = number, at, head
         elif part == "snapshot":
-            run, cost = load_snapshot(int(head or 1), body), LoadCost.of_snapshot(body)
+            run, cost = load_snapshot(int(head), body), LoadCost.of_snapshot(body)
         elif part == "evidence":
             evidence.append(LateResult(head, number, at, load_result(body)))
         elif body:

@@ -11,7 +11,7 @@ from stepwell.machine.compaction import baseline, needs_children_from
 from stepwell.runtime.ops import Op
 from stepwell.times import SECOND, Duration, seconds
 from stepwell_postgres.identity import Identity
-from stepwell_postgres.io.requests import MOST_ITEMS, Query, call
+from stepwell_postgres.io.requests import MOST_ITEMS, call
 
 log = logging.getLogger("stepwell")
 
@@ -68,7 +68,7 @@ class Pruning:
     pruned: Pruned = attrs.Factory(Pruned)
 
     def apply(self, retention: Retention) -> Op[Pruned]:
-        [(now,)] = yield Query("select {schema}.micros(clock_timestamp())")
+        [(_, _, now)] = yield call("read_store")
         for age, part in [
             (retention.runs, self._runs),
             (retention.items, self._items),

@@ -43,7 +43,7 @@ class PostgresSchedules:
             "save_schedule",
             *(self.identity.epoch, schedule.scope, schedule.name, token, fresh, schedule.flow),
             *(schedule.wake_time(), schedule.held, dumps(schedule.last_runs)),
-            *(dump_schedule(attrs.evolve(schedule, held=False)), 1, *batch),
+            *(dump_schedule(attrs.evolve(schedule, held=False)), *batch),
         )
         if saved:
             yield from hints.announce(self.identity.channel, heard)

@@ -1,5 +1,6 @@
 """The `Store` that clients and handles use, as operations on PostgreSQL."""
 
+import contextlib
 import json
 import secrets
 import time
@@ -8,7 +9,7 @@ from typing import Any, Literal, TypeVar
 
 import attrs
 
-from stepwell.errors import DecodeError
+from stepwell.errors import DecodeError, NewerFormat
 from stepwell.format import LoadCost, StoredMoment, dump_content, load_graph, load_outcome
 from stepwell.graph.graph import Graph
 from stepwell.machine import Moment, Run
@@ -96,11 +97,13 @@ class PostgresStore(PostgresStreams, PostgresSchedules):
     def _list_graphs(self, flow: str, *, live: bool) -> Op[list[Graph]]:
         graphs = []
         for fingerprint, served_at in (yield call("list_flows", flow, live)):
-            if self._served_at.get(fingerprint) != served_at:
-                # A worker has opened since, and may have brought other settings.
-                yield from self._read_graph(fingerprint)
-                self._served_at[fingerprint] = served_at
-            graphs.append((yield from self.graph(fingerprint)))
+            # A live version that we cannot read must not keep us from reading the flow's runs.
+            with contextlib.suppress(*[NewerFormat] * live):
+                if self._served_at.get(fingerprint) != served_at:
+                    # A worker has opened since, and may have brought other settings.
+                    yield from self._read_graph(fingerprint)
+                    self._served_at[fingerprint] = served_at
+                graphs.append((yield from self.graph(fingerprint)))
         return graphs
 
     def register(self, graph: Graph) -> Op[None]:
@@ -224,9 +227,9 @@ class PostgresStore(PostgresStreams, PostgresSchedules):
             [fresh] = yield from self._refresh(run.scope, [run])
             if not (moment := decide(existing(fresh, run.scope, run.id))).events:
                 return False
-            entry = commits.entry_of(graph, moment, token, release=True)
+            entry = commits.entry_of(graph, moment, token, give_up=True)
             [verdict] = yield from commits.commit(identity, None, [entry])
-            assert verdict in ("ok", "mail"), verdict
+            assert verdict in ("ok", "has_messages"), verdict
             heard.update(entry.hints, [hints.ENDED + key] if moment.run.ending else [])
             return True
 
@@ -237,14 +240,14 @@ class PostgresStore(PostgresStreams, PostgresSchedules):
 
     def revive(self, moments: Sequence[tuple[Graph, Moment]]) -> Op[bool]:
         identity, token, first = self.identity, new_token(), moments[0][1]
-        entries = [commits.entry_of(graph, m, token, release=True) for graph, m in moments]
+        entries = [commits.entry_of(graph, m, token, give_up=True) for graph, m in moments]
         scope, ids = first.run.scope, [moment.run.id for _, moment in moments]
 
         def together() -> Op[None]:
             arguments = scope, dumps(ids), first.expected_revision, token, CANCEL_ID
             [(done,)] = yield call("forget_stops", identity.epoch, *arguments)
             verdicts = [] if done else (yield from commits.commit(identity, None, entries))
-            if any(verdict not in ("ok", "mail") for verdict in verdicts):
+            if any(verdict not in ("ok", "has_messages") for verdict in verdicts):
                 raise _MovedOn
 
         try:

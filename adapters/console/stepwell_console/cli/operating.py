@@ -90,6 +90,8 @@ def status(
             "Backlog": f"{words.counted(found.backlog, 'run')} due{waited}",
             "Suspended": words.counted(found.suspended, "run") + f": {where}" * bool(where),
         }
+        if found.set_aside:
+            facts["Set aside"] = f"{words.counted(found.set_aside, 'run')}, for newer workers"
         cli.out.table([styled(name, "heading"), value] for name, value in facts.items())
         if found.workers:
             cli.out.line()

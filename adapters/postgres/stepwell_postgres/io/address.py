@@ -9,8 +9,11 @@ from psycopg.conninfo import conninfo_to_dict, make_conninfo
 
 from stepwell.errors import InvalidArgument
 from stepwell.limits import check_id
+from stepwell_postgres import sql
 
 DEFAULT_SCHEMA = "stepwell"
+APPLICATION = "stepwell"
+"""Connections are named by it and their functions' version, so `migrate` sees what is in use."""
 
 CONNECT: dict[str, Any] = {
     "autocommit": True,
@@ -18,7 +21,6 @@ CONNECT: dict[str, Any] = {
     "prepare_threshold": None,
 }
 _DEFAULTS: dict[str, Any] = {
-    "fallback_application_name": "stepwell",
     "connect_timeout": 10,
     # Notice a dead peer in about half a minute, not in hours.
     "keepalives_idle": 15,
@@ -41,7 +43,8 @@ def to_conninfo(url: str) -> str:
     misread = "@" in given.get("host", "")[1:] + given.get("dbname", "")
     if "://" in url and (misread or given.get("port", "").strip("0123456789,")):
         raise InvalidArgument(_MALFORMED)
-    return make_conninfo("", **(_DEFAULTS | given | {"client_encoding": "UTF8"}))
+    name = {"fallback_application_name": f"{APPLICATION} {sql.version()}"}
+    return make_conninfo("", **(_DEFAULTS | name | given | {"client_encoding": "UTF8"}))
 
 
 def check_identifier(what: str, name: str) -> str:

@@ -6,7 +6,14 @@ from collections.abc import Iterator
 import psycopg
 
 from stepwell.errors import StepwellError, printable
-from stepwell_postgres.errors import AccessDenied, DatabaseUnavailable, ScopeDisabled, StaleEpoch
+from stepwell_postgres import sql
+from stepwell_postgres.errors import (
+    AccessDenied,
+    DatabaseUnavailable,
+    SchemaTooNew,
+    ScopeDisabled,
+    StaleEpoch,
+)
 
 
 def unavailable(error: Exception) -> DatabaseUnavailable:
@@ -23,6 +30,10 @@ def refusal(error: psycopg.Error) -> StepwellError | None:
             return StaleEpoch("the store's epoch has changed; open a new client or worker")
         case "SW002":
             return ScopeDisabled(f"scope {error.diag.message_detail!r} is disabled")
+        case "42883" if f"_{sql.version()}(" in (error.diag.message_primary or ""):
+            return SchemaTooNew(
+                "a later version of Stepwell has removed this one's functions; upgrade this process"
+            )
         case "42501":
             cause = printable(error.diag.message_primary or "")
             if "row-level security" in cause:

@@ -1,12 +1,13 @@
 """What an operation may yield to a driver, and the loop that feeds it the replies."""
 
 import functools
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 import attrs
 
 from stepwell.runtime.ops import Op
+from stepwell_postgres import sql
 
 Rows: TypeAlias = list[tuple[Any, ...]]
 
@@ -26,13 +27,18 @@ class Query:
 
 
 def call(function: str, *params: Any) -> Query:
-    """A call of one of the schema's functions."""
+    """A call of one of the functions in `sql/`."""
     return Query(_call_sql(function, len(params)), params)
 
 
 @functools.cache
 def _call_sql(function: str, count: int) -> str:
-    return f"select * from {{schema}}.{function}({', '.join(['%s'] * count)})"
+    return f"select * from {{schema}}.{function}_{sql.version()}({', '.join(['%s'] * count)})"
+
+
+def array(words: Iterable[str]) -> str:
+    """The literal of an array whose items need no quotes."""
+    return "{" + ",".join(words) + "}"
 
 
 @attrs.define

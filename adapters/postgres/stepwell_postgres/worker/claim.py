@@ -183,7 +183,7 @@ class Claim:
             self._admitted = True
             self.proceed()
         else:
-            self._set_back("claim" if verdict == "limited" else verdict)
+            self._set_back("claim_lost" if verdict == "limited" else verdict)
 
     def _lacks_permit(self) -> bool:
         graph, run = self.graph, self.run
@@ -314,8 +314,8 @@ class Claim:
     def judged(self, verdict: Verdict | psycopg.Error, expires: float) -> None:
         proposal, self._proposal, self._busy = self._proposal, None, False
         assert proposal
-        if verdict == "ok" or verdict == "mail":
-            self._stale |= verdict == "mail"
+        if verdict == "ok" or verdict == "has_messages":
+            self._stale |= verdict == "has_messages"
             self.claimed.expires = max(self.claimed.expires, expires)
             self._committed(proposal)
             return
@@ -331,7 +331,7 @@ class Claim:
         if verdict == "busy":
             self._setbacks += 1
             self._after(min(0.001 * 2 ** min(self._setbacks, 10), 0.25))
-        elif verdict == "claim":
+        elif verdict == "claim_lost":
             self.drop(doubtful=doubtful)
         else:
             self.hint()

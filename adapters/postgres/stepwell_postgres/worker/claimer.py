@@ -3,23 +3,19 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 
+from stepwell.format import NEWEST
 from stepwell.times import SECOND
 from stepwell.values.text import dumps
 from stepwell_postgres import hints
 from stepwell_postgres.identity import Identity
 from stepwell_postgres.io.driver import AsyncDriver
-from stepwell_postgres.io.requests import call
+from stepwell_postgres.io.requests import array, call
 from stepwell_postgres.worker.claim import Claim, Claimed
 from stepwell_postgres.worker.options import Options
 
 _MOST_AT_ONCE = 500
-
-
-def _array(words: Iterable[str]) -> str:
-    """The literal of an array whose items need no quotes."""
-    return "{" + ",".join(words) + "}"
 
 
 class Claimer:
@@ -41,7 +37,7 @@ class Claimer:
         self._options, self._driver, self._identity = options, driver, identity
         self._worker, self._held, self._hold, self._hint = worker, held, hold, hint
         self._turn = asyncio.Lock()
-        self._fingerprints = _array(options.programs)
+        self._fingerprints = array(options.programs)
         self._wanted = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
         self._next_sweep = self._next_examination = 0.0
@@ -98,10 +94,10 @@ class Claimer:
             self._next_sweep = began + options.poll / 2
         examiner = self._worker if began >= self._next_examination else None
         # After an outage our own leases may have lapsed, with their nodes still running.
-        own = _array([str(claim.claimed.token) for claim in self._held])
+        own = array([str(claim.claimed.token) for claim in self._held])
         limit = min(self.room, _MOST_AT_ONCE)
         arguments: tuple[object, ...] = self._fingerprints, options.lease_micros, limit, own
-        arguments += self._last_scope, self._limited, sweep, examiner
+        arguments += self._last_scope, self._limited, sweep, examiner, NEWEST
         [[reply]] = await self._driver.reply_to(
             call("claim_runs", self._identity.epoch, *arguments)
         )

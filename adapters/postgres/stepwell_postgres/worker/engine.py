@@ -21,7 +21,7 @@ from stepwell.runtime.store import Header
 from stepwell.runtime.threads import Threads
 from stepwell.times import SECOND
 from stepwell.values.text import dumps
-from stepwell_postgres import hints
+from stepwell_postgres import hints, sql
 from stepwell_postgres.commits import Entry
 from stepwell_postgres.identity import identify, new_token
 from stepwell_postgres.io.driver import AsyncDriver
@@ -97,7 +97,7 @@ class Engine:
         try:
             for program in self.programs:
                 await driver.reply_to(register(program.graph, serving=True))
-            arguments = self._id, name, fingerprints, options.lease_micros
+            arguments = self._id, name, fingerprints, options.lease_micros, sql.version()
             await driver.reply_to(call("register_worker", identity.epoch, *arguments))
             rules = capacities(program.graph for program in self.programs)
             gated = await driver.reply_to(call("change_gates", identity.epoch, dumps(rules)))
@@ -174,8 +174,8 @@ class Engine:
             raise self._failure
 
     async def _leave(self) -> None:
-        sql = "delete from {schema}.workers where id = %s returning id"
-        await self._driver.reply_to(Query(sql, (self._id,), best_effort=True))
+        delete = "delete from {schema}.workers where id = %s returning id"
+        await self._driver.reply_to(Query(delete, (self._id,), best_effort=True))
 
     async def _drain(self, deadline: float, *tasks: asyncio.Task[None]) -> None:
         with contextlib.suppress(TimeoutError):

@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from stepwell.errors import DecodeError
+from stepwell.errors import DecodeError, NewerFormat
 from stepwell.format import load_schedule
 from stepwell.runtime.ops import Op
 from stepwell.runtime.ticks import tick
@@ -13,7 +13,7 @@ from stepwell.times import SECOND
 from stepwell.values.text import dumps
 from stepwell_postgres.errors import DatabaseUnavailable, StaleEpoch
 from stepwell_postgres.io.driver import AsyncDriver
-from stepwell_postgres.io.requests import call
+from stepwell_postgres.io.requests import Query, array, call
 from stepwell_postgres.store import PostgresStore
 from stepwell_postgres.worker.options import Options
 
@@ -33,6 +33,8 @@ class Scheduler:
         self._changed = asyncio.Event()
         self.look_again = self._changed.set
         self._stopped = False
+        self._unreadable: dict[tuple[str, str], int] = {}
+        """The tokens of schedules in a newer format, which are left to newer workers."""
 
     def stop(self) -> None:
         self._stopped = True
@@ -47,8 +49,7 @@ class Scheduler:
     async def start_due(self) -> float:
         """Take the ticks that are due when it begins. Returns the seconds until the next."""
         began = 0
-        query = call("next_schedules", self._store.identity.epoch, self._flows)
-        while rows := await self._driver.reply_to(query):
+        while rows := await self._driver.reply_to(self._next_schedules()):
             now, wake, *_ = rows[0]
             if wake > (began := began or now):
                 return min(float(wake - now) / SECOND, self._options.poll)
@@ -57,6 +58,10 @@ class Scheduler:
                     await self._driver.run(self._tick(scope, name, token, text, busy, now))
             self._started()
         return self._options.poll
+
+    def _next_schedules(self) -> Query:
+        unreadable = array(map(str, self._unreadable.values()))
+        return call("next_schedules", self._store.identity.epoch, self._flows, unreadable)
 
     def _tick(self, scope: str, name: str, token: int, text: str, busy: bool, now: int) -> Op[None]:
         try:
@@ -76,6 +81,12 @@ class Scheduler:
             yield from self._store.save_schedule(after, token, (graph, moments))
         except (StaleEpoch, DatabaseUnavailable):
             raise
+        except NewerFormat as error:
+            if (scope, name) not in self._unreadable:
+                log.warning(
+                    "schedule %r in scope %r is left to newer workers: %s", name, scope, error
+                )
+            self._unreadable[scope, name] = token
         except Exception:  # Whatever one schedule's row holds, the others go on.
             log.exception("schedule %r in scope %r is put off", name, scope, extra={"scope": scope})
             yield call("postpone_schedule", scope, name, token)

@@ -1,0 +1,237 @@
+-- Which runs a worker gets.
+--
+-- A run that is due is `queued`. Timers and leases are kept apart until they run out, so that a
+-- claim looks only at scopes that have work, however many have runs parked.
+--
+-- Only `claim_runs` calls the others here, so they inherit its settings.
+
+-- The versions of a worker's flows that no live worker holds. Only the newest worker that has a
+-- flow gets them, so that an older one cannot suspend a run that the newer could adopt.
+create function orphaned_versions(p_worker bigint) returns setof text
+language plpgsql stable as $$
+begin
+    return query
+    with held as materialized (
+        select w.id, w.started_at, f.name, f.fingerprint
+        from workers w join flows f on f.fingerprint = any (w.fingerprints)
+        where w.expires_at > clock_timestamp()
+    ), newest as (
+        select distinct on (name) name, id from held order by name, started_at desc
+    )
+    select f.fingerprint from flows f join newest using (name)
+    where newest.id = p_worker and f.fingerprint not in (select fingerprint from held);
+end $$;
+
+-- Makes due the runs that no code fitted, unless this worker has had them examined.
+create function wake_mismatched(p_worker bigint, p_fingerprints text[]) returns void
+language plpgsql as $$
+begin
+    update runs set examined_by = p_worker,
+        wake_at = case when claim is null then clock_timestamp() else wake_at end
+    where ctid = any (array(
+        select r.ctid
+        from unnest(p_fingerprints) f,
+            (values (0, p_worker - 1), (p_worker + 1, 9223372036854775807)) others (low, high),
+            lateral (
+                select ctid from runs
+                where fingerprint = f and examined_by between others.low and others.high
+                order by examined_by limit 1000 for no key update skip locked
+            ) r
+    ));
+end $$;
+
+-- Makes due the runs that older workers have set aside, if this one reads their format. They go to
+-- the head of the queue, so that this very claim takes them and no older worker does.
+create function wake_set_aside(p_fingerprints text[], p_format integer) returns void
+language plpgsql as $$
+begin
+    update runs set needs_format = null, wake_at = case when ended_at is null then created_at end
+    where ctid = any (array(
+        select r.ctid from unnest(p_fingerprints) f, lateral (
+            select ctid from runs where fingerprint = f and needs_format <= p_format
+            order by needs_format limit 1000 for no key update skip locked
+        ) r
+    ));
+end $$;
+
+-- Queues the runs whose timers or leases have run out. Returns whether there may be more.
+create function queue_due(p_fingerprints text[], p_own bigint[], p_now timestamptz) returns boolean
+language plpgsql as $$
+declare
+    v_most constant integer := 2000;
+    v_rows tid[];
+begin
+    v_rows := array(
+        select due.ctid from unnest(p_fingerprints) f, lateral (
+            select ctid from runs
+            where fingerprint = f and not queued and wake_at <= p_now
+                and (claim is null or claim <> all (p_own))
+            order by wake_at limit v_most for no key update skip locked
+        ) due
+    );
+    if v_rows <> '{}' then
+        update runs set queued = true, status = run_status(null, suspensions, true, claim is not null)
+        where ctid = any (v_rows);
+    end if;
+    return cardinality(v_rows) >= v_most;
+end $$;
+
+-- The first queued run after a scope, for each fingerprint. It is inlined into its callers.
+create function queue_heads(p_fingerprints text[], p_after text)
+returns table (fingerprint text, scope text, wake_at timestamptz) language sql stable as $$
+    select f, head.* from unnest(p_fingerprints) f, lateral (
+        select scope, wake_at from runs where queued and fingerprint = f and scope > p_after
+        order by scope, priority desc, queues_last, wake_at limit 1
+    ) head
+$$;
+
+-- Up to `p_limit` scopes that have queued runs, in a ring from the one after `p_turn`.
+create function scopes_in_turn(p_fingerprints text[], p_turn text, p_limit integer) returns text[]
+language plpgsql stable as $$
+declare
+    v_scopes text[] := '{}';
+    v_scope text := p_turn;
+    v_wrapped boolean := false;
+begin
+    while cardinality(v_scopes) < p_limit loop
+        select min(scope collate "C") into v_scope from queue_heads(p_fingerprints, v_scope);
+        exit when v_scope = v_scopes[1] or (v_scope is null and v_wrapped);
+        if v_scope is null then
+            v_scope := '';
+            v_wrapped := true;
+        else
+            v_scopes := v_scopes || v_scope;
+        end if;
+    end loop;
+    return v_scopes;
+end $$;
+
+-- Shares `p_limit` claims evenly among scopes, whose turn is after `p_turn`. Within a scope the
+-- order is by priority, then runs under way before the others, then longest due first.
+--
+-- `p_own` are the caller's claims, which it must not take from itself. `p_limited` are its flows
+-- that may have tickets, if any. With `p_worker`, it also takes runs of orphaned versions, and
+-- runs that were set aside for a format up to `p_format`.
+--
+-- A run comes with its moment if it has only one, and with its inbox, each only if it is small.
+-- That spares most runs a load, and keeps the reply short.
+create function claim_runs(
+    p_epoch uuid, p_fingerprints text[], p_lease bigint, p_limit integer, p_own bigint[],
+    p_turn text, p_limited json, p_sweep boolean, p_worker bigint, p_format integer
+) returns json language plpgsql set search_path from current set jit = off set enable_seqscan = off
+set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
+declare
+    v_fingerprints text[] := p_fingerprints;
+    v_flows text[];
+    v_queued text[];
+    v_scopes text[];
+    v_now timestamptz;
+    v_runs json[] := '{}';
+    v_room integer := p_limit;
+    v_stopped json;
+    v_more boolean;
+    v_called boolean := false;
+    v_due timestamptz;
+begin
+    perform check_epoch(p_epoch);
+    if p_sweep then
+        perform sweep_inbox();
+        select json_agg(json_build_array(scope, run_id)) into v_stopped from (
+            select scope, run_id from inbox where not woken and kind = 'stop' order by at limit 500
+        ) stops;
+    end if;
+    if p_worker is not null then
+        v_fingerprints := v_fingerprints || array(select orphaned_versions(p_worker));
+        perform wake_mismatched(p_worker, v_fingerprints);
+        perform wake_set_aside(v_fingerprints, p_format);
+    end if;
+    if p_limited is not null then
+        v_flows := array(select json_array_elements_text(p_limited));
+        if next_ticket(v_flows) <= clock_timestamp() then
+            v_called := pg_try_advisory_xact_lock(gates_lock()) and attend_tickets(v_flows);
+        end if;
+    end if;
+    v_now := clock_timestamp();
+    v_more := queue_due(v_fingerprints, p_own, v_now);
+
+    -- Mostly one scope has all of the work, and there are no turns to take.
+    select array_agg(head.fingerprint), case
+        when min(head.scope collate "C") = max(tail.scope) then array[min(head.scope)]
+    end into v_queued, v_scopes
+    from queue_heads(v_fingerprints, '') head, lateral (
+        select scope from runs where queued and fingerprint = head.fingerprint
+        order by scope desc, priority, queues_last desc, wake_at desc limit 1
+    ) tail;
+    if v_queued is not null and v_scopes is null then
+        v_scopes := scopes_in_turn(v_queued, p_turn, p_limit);
+    end if;
+    p_turn := coalesce(v_scopes[cardinality(v_scopes)], p_turn);
+    -- If some scopes do not use their share, the loop shares the rest among those that did.
+    while v_room > 0 and v_scopes <> '{}' loop
+        with shares as materialized (
+            select s.scope, v_room / cardinality(v_scopes)
+                + (s.n <= v_room % cardinality(v_scopes))::integer as share
+            from unnest(v_scopes) with ordinality s (scope, n)
+        ), picked as materialized (
+            select s.*, best.* from shares s, lateral (
+                select lane.* from unnest(v_queued) f, lateral (
+                    select ctid as row, claim is not null as inherited, priority, queues_last, wake_at
+                    from runs
+                    where queued and fingerprint = f and scope = s.scope
+                        and (claim is null or claim <> all (p_own))
+                    order by priority desc, queues_last, wake_at limit s.share
+                    for no key update skip locked
+                ) lane
+                order by priority desc, queues_last, wake_at limit s.share
+            ) best
+        ), claimed as (
+            -- A token for each run, made here, so that a repeat after a lost reply shares none.
+            update runs r set claim = 1 + (random() * 2 ^ 62)::bigint,
+                wake_at = v_now + p_lease * interval '1 microsecond',
+                queued = false, queues_last = false, needs_format = null,
+                status = run_status(null, suspensions, false, true)
+            from picked p where r.ctid = p.row
+            returning p.scope, p.share, p.priority, p.queues_last, p.wake_at, json_build_array(
+                r.scope, id, fingerprint, p.inherited, micros(created_at), claim, emitted,
+                r.revision, (
+                    select array[m.format::text, m.events::text] from moments m
+                    where r.revision = 1 and (m.scope, m.run_id, m.revision) = (r.scope, r.id, 1)
+                        and pg_column_size(m.events) < 500 and pg_column_compression(m.events) is null
+                ), (
+                    -- Each message counts 50 bytes, so ten never fit, and `limit 10` hides none.
+                    select case when coalesce(sum(size + 50), 0) < 500 then coalesce(json_agg(
+                        json_build_array(
+                            number, micros(at), kind, case when size < 500 then content::text end
+                        ) order by number
+                    ), '[]') end
+                    from (
+                        select * from inbox i where (i.scope, i.run_id) = (r.scope, r.id)
+                        order by number limit 10
+                    ) i
+                )
+            ) as run
+        )
+        select v_runs || array(
+            select run from claimed order by priority desc, queues_last, wake_at
+        ), array(select scope from claimed group by scope, share having count(*) = share)
+        into v_runs, v_scopes;
+        v_room := p_limit - cardinality(v_runs);
+    end loop;
+
+    -- When there is next something to claim. In the past, if there is a backlog.
+    select min(wake_at) into v_due from (
+        select timer.* from unnest(v_fingerprints) f, lateral (
+            select wake_at from runs where fingerprint = f and not queued and wake_at is not null
+            order by wake_at limit 1
+        ) timer
+        union all
+        select least(wake_at, v_now) from queue_heads(v_queued, '')
+    ) times;
+    if v_flows is not null then
+        v_due := least(v_due, next_ticket(v_flows));
+    end if;
+    return json_build_object(
+        'now', micros(clock_timestamp()), 'runs', v_runs, 'turn', p_turn, 'stopped', v_stopped,
+        'more', v_more, 'called', v_called, 'due', micros(v_due)
+    );
+end $$;

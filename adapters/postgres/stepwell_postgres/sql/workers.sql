@@ -1,0 +1,77 @@
+-- Live workers, and the claims that they hold.
+
+create function register_worker(
+    p_epoch uuid, p_id bigint, p_name text, p_fingerprints json, p_lease bigint, p_functions text
+) returns void language plpgsql set search_path from current as $$
+begin
+    perform check_epoch(p_epoch);
+    delete from workers where expires_at < clock_timestamp() - interval '7 days';
+    insert into workers (id, name, fingerprints, started_at, expires_at, functions) values (
+        p_id, p_name, array(select json_array_elements_text(p_fingerprints)), clock_timestamp(),
+        clock_timestamp() + p_lease * interval '1 microsecond', p_functions
+    ) on conflict do nothing;
+end $$;
+
+-- Extends a worker's leases and its registration. A claim that is locked just now is left out.
+create function renew_claims(p_epoch uuid, p_worker bigint, p_lease bigint, p_batch json)
+returns table (entry bigint, renewed boolean)
+language plpgsql set search_path from current set jit = off set enable_seqscan = off
+set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
+declare
+    v_rows tid[] := '{}';
+    v_row tid;
+begin
+    perform check_epoch(p_epoch);
+    update workers set expires_at = clock_timestamp() + p_lease * interval '1 microsecond'
+    where id = p_worker;
+    for entry, renewed, v_row in
+        select b.n, r.claim is not distinct from b.token, r.ctid
+        from rows from (json_to_recordset(p_batch) as (scope text, id text, token bigint))
+            with ordinality as b (scope, id, token, n),
+            lateral (
+                select ctid, claim from runs where (runs.scope, runs.id) = (b.scope, b.id)
+                for no key update skip locked
+            ) r
+    loop
+        v_rows := case when renewed then v_rows || v_row else v_rows end;
+        return next;
+    end loop;
+    update runs set wake_at = clock_timestamp() + p_lease * interval '1 microsecond', queued = false,
+        status = run_status(null, suspensions, false, true)
+    where ctid = any (v_rows);
+end $$;
+
+-- Ends the claims on runs that have something in a newer `format` than their worker reads. Such a
+-- run leaves the queue, so that it slows no claim, until `wake_set_aside` puts it back. If nodes were
+-- `interrupted`, it keeps a claim that no worker has, and its next holder sees a takeover.
+--
+-- Returns the entries that were locked, and must be sent again.
+create function set_aside(p_epoch uuid, p_batch json) returns setof bigint
+language plpgsql set search_path from current set jit = off set enable_seqscan = off
+set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
+declare
+    v_entry record;
+    v_run record;
+begin
+    perform check_epoch(p_epoch);
+    for v_entry in
+        select * from rows from (
+            json_to_recordset(p_batch)
+                as (scope text, id text, token bigint, format smallint, interrupted boolean)
+        ) with ordinality as b (scope, id, token, format, interrupted, n)
+    loop
+        select ctid as row, claim, ticketed into v_run from runs
+        where (scope, id) = (v_entry.scope, v_entry.id) for no key update skip locked;
+        if not found and exists (select from runs where (scope, id) = (v_entry.scope, v_entry.id)) then
+            return next v_entry.n;
+        elsif v_run.claim = v_entry.token then
+            update runs set needs_format = v_entry.format, wake_at = null, queued = false,
+                claim = case when v_entry.interrupted then 0 end, ticketed = false,
+                status = run_status(null, suspensions, true, false)
+            where ctid = v_run.row;
+            if v_run.ticketed then
+                perform give_back_tickets(v_entry.scope, v_entry.id, '{}');
+            end if;
+        end if;
+    end loop;
+end $$;
