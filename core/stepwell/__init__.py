@@ -17,9 +17,7 @@ from stepwell.values.custom import register_type
 
 if TYPE_CHECKING:
     from stepwell import events
-    from stepwell.machine.run import Origin
-    from stepwell.runtime.context import Context
-    from stepwell.runtime.descriptions import (
+    from stepwell.client.descriptions import (
         Counts,
         Description,
         Evidence,
@@ -28,22 +26,35 @@ if TYPE_CHECKING:
         Suspension,
         Waiting,
     )
-    from stepwell.runtime.feed import Committed, FeedEntry
-    from stepwell.runtime.handles import AsyncHandle, Handle
-    from stepwell.runtime.items import Emitted, Item
-    from stepwell.runtime.receivers import AsyncReceiver, Receiver
-    from stepwell.runtime.schedules import AsyncScheduleHandle, ScheduleDescription, ScheduleHandle
-    from stepwell.runtime.search import RunSummary, Status
-    from stepwell.runtime.streams import AsyncStream, Stream
+    from stepwell.client.feed import Committed, FeedEntry
+    from stepwell.client.handles import AsyncHandle, Handle
+    from stepwell.client.items import Emitted, Item
+    from stepwell.client.receivers import AsyncReceiver, Receiver
+    from stepwell.client.schedules import AsyncScheduleHandle, ScheduleDescription, ScheduleHandle
+    from stepwell.client.search import RunSummary
+    from stepwell.client.streams import AsyncStream, Stream
+    from stepwell.execution.context import Context
+    from stepwell.machine.model.run import Origin
+    from stepwell.machine.status import Status
 else:
-    _PARTS = "context descriptions feed handles items receivers schedules search streams"
+    _CLIENT = (
+        "descriptions",
+        "feed",
+        "handles",
+        "items",
+        "receivers",
+        "schedules",
+        "search",
+        "streams",
+    )
+    _PARTS = ("execution.context", *(f"client.{module}" for module in _CLIENT))
 
     def __getattr__(name: str) -> object:
         """Declaring flows needs none of the engine, so its names are imported on first use."""
         if name == "events":
             return importlib.import_module("stepwell.events")
-        for part in _PARTS.split() if name in __all__ else ():
-            if found := getattr(importlib.import_module(f"stepwell.runtime.{part}"), name, None):
+        for part in _PARTS if name in __all__ else ():
+            if found := getattr(importlib.import_module(f"stepwell.{part}"), name, None):
                 return globals().setdefault(name, found)
         raise AttributeError(f"module 'stepwell' has no attribute {name!r}")
 

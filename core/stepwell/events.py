@@ -1,6 +1,6 @@
 """The events that a handle's `history()` gives."""
 
-from stepwell.machine.events import (
+from stepwell.machine.model.events import (
     Abandoned,
     Adopted,
     Answered,

@@ -12,8 +12,7 @@ from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from stepwell.machine import Task
-from stepwell.machine.commands import Report
-from stepwell.runtime.store import Mark, run_of_stream
+from stepwell.machine.model.commands import AttemptReport
 
 _HEADER = "traceparent"
 _PROPAGATOR = TraceContextTextMapPropagator()
@@ -62,7 +61,9 @@ class OpenTelemetry:
         with self._span(f"start {flow}", None, trace.SpanKind.PRODUCER, attributes) as span:
             yield _traceparent(span)
 
-    async def attempting(self, task: Task, run: Callable[[], Awaitable[Report]]) -> Report:
+    async def attempting(
+        self, task: Task, run: Callable[[], Awaitable[AttemptReport]]
+    ) -> AttemptReport:
         """For workers: `run` an attempt in its span."""
         visit = task.visit
         where = {"stepwell.flow": task.run.flow, "stepwell.node": visit.node}
@@ -115,11 +116,9 @@ class OpenTelemetry:
         self._backlog.set(backlog_age)
 
     @_harmless()
-    def received(self, mark: Mark, age: float) -> None:
+    def received(self, source: str, stream: str, age: float) -> None:
         """For receivers: note the age of what has been read."""
-        # Only named streams are few enough to be told apart.
-        named = mark.kind == "items" and not run_of_stream(mark.name)
-        self._lag.set(age, {"stepwell.source": mark.kind, "stepwell.stream": mark.name * named})
+        self._lag.set(age, {"stepwell.source": source, "stepwell.stream": stream})
 
 
 def _traceparent(span: trace.Span) -> str | None:

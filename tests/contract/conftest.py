@@ -9,7 +9,7 @@ from psycopg.conninfo import make_conninfo
 from stepwell import AsyncHandle, AsyncReceiver, AsyncScheduleHandle, AsyncStream
 from stepwell.testing import Runner
 from stepwell_postgres import AsyncClient
-from stepwell_postgres.io.loop_thread import LoopThread
+from stepwell_postgres.transport.loop_thread import LoopThread
 
 
 class InProcess:
@@ -22,7 +22,7 @@ class InProcess:
         if self._runner._auto:
             self._runner.advance(time)
         else:
-            self._runner._engine.clock = int(time.timestamp() + 1) * 10**6
+            self._runner._worker.clock = int(time.timestamp() + 1) * 10**6
 
     @contextlib.contextmanager
     def paused(self):

@@ -12,7 +12,7 @@ from stepwell.format.layout import Layout
 from tests.formats.rewriting import FIXTURES, rewrite
 from tests.support.trees import Tree
 
-MACHINE = "core/stepwell/machine"
+MODEL = "core/stepwell/machine/model"
 
 
 @pytest.fixture
@@ -42,14 +42,14 @@ def test_renaming_classes_and_attributes_changes_no_byte_and_no_fingerprint(tree
 
 
 def test_changing_a_classs_default_changes_no_byte(tree):
-    tree.replace(f"{MACHINE}/events.py", "waited: bool = True", "waited: bool = False")
-    tree.replace(f"{MACHINE}/events.py", "outcome: str = OK", "outcome: str = 'other'")
+    tree.replace(f"{MODEL}/events.py", "waited: bool = True", "waited: bool = False")
+    tree.replace(f"{MODEL}/events.py", "outcome: str = OK", "outcome: str = 'other'")
     assert_same_bytes_and_folds(tree)
 
 
 def test_tuning_a_policy_changes_no_fold(tree):
-    tree.replace(f"{MACHINE}/run.py", "ISOLATE_AFTER = 2", "ISOLATE_AFTER = 1")
-    tree.replace(f"{MACHINE}/run.py", "time = self._work_time()", "time = None")
+    tree.replace(f"{MODEL}/run.py", "ISOLATE_AFTER = 2", "ISOLATE_AFTER = 1")
+    tree.replace(f"{MODEL}/run.py", "time = self._work_time()", "time = None")
     assert_same_bytes_and_folds(tree)
 
 

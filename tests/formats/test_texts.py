@@ -6,8 +6,8 @@ from stepwell import Failure, errors
 from stepwell import format as stored
 from stepwell.events import Scheduled
 from stepwell.machine import Run
-from stepwell.machine.messages import ChildOutcome, Outcome, Signalled, Stop
-from stepwell.machine.results import Result
+from stepwell.machine.model.messages import ChildOutcome, RunOutcome, Signalled, Stop
+from stepwell.machine.model.results import NodeResult
 from stepwell.machine.schedules import Schedule, Timing
 
 FAILURE = Failure("code", "message")
@@ -17,8 +17,8 @@ SCHEDULE = Schedule("s", "n", "f", "0", {"n": 1}, Timing(every=5), "skip", "all"
 @pytest.mark.parametrize(
     ("kind", "value"),
     [
-        ("result", Result("side", {"n": [1]}, ("n",), failure=FAILURE)),
-        ("outcome", Outcome({"n": 1})),
+        ("result", NodeResult("side", {"n": [1]}, ("n",), failure=FAILURE)),
+        ("outcome", RunOutcome({"n": 1})),
         ("schedule", SCHEDULE),
     ],
 )
@@ -49,7 +49,7 @@ def test_a_snapshot_and_a_moment_come_back_or_are_refused():
 
 
 @pytest.mark.parametrize(
-    "content", [Signalled("go", [1], "id"), Stop("why"), ChildOutcome(1, 2, Outcome(3), 1, True)]
+    "content", [Signalled("go", [1], "id"), Stop("why"), ChildOutcome(1, 2, RunOutcome(3), 1, True)]
 )
 def test_a_message_comes_back_or_is_refused(content):
     kind, text = stored.dump_content(content)

@@ -10,7 +10,7 @@ import pytest
 
 from stepwell import Map, RunCancelled, Sleep, activity
 from stepwell.events import Cancelled, ChildrenStarted, Scheduled
-from stepwell_postgres import loading
+from stepwell_postgres.store import loading
 from tests.support.flows import State, line, result
 from tests.support.waiting import DEADLINE, parked, until
 

@@ -5,7 +5,7 @@ from typing import get_args
 import psycopg
 import pytest
 
-from stepwell.runtime.search import Status
+from stepwell.machine.status import Status
 from stepwell.values.text import dumps
 from stepwell_postgres import migrate
 from stepwell_postgres.sql import version, versioned

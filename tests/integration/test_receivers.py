@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from stepwell import errors
-from stepwell_postgres.io.driver import AsyncDriver
+from stepwell_postgres.transport.pools import AsyncTransport
 from tests.support.flows import State, line
 from tests.support.processes import spawn_worker
 from tests.support.receiving import receive, values
@@ -124,13 +124,13 @@ def test_the_feed_waits_for_an_open_transaction_and_outlives_a_rotation(db):
 
 
 def test_1000_idle_waiters_share_a_few_connections_and_a_few_queries_a_poll(db, proxy, monkeypatch):
-    flow, queries, execute = line(lambda state: None), [], AsyncDriver._execute
+    flow, queries, execute = line(lambda state: None), [], AsyncTransport._execute
 
     def counting(self, connection, query):
         queries.append(query.sql)
         return execute(self, connection, query)
 
-    monkeypatch.setattr(AsyncDriver, "_execute", counting)
+    monkeypatch.setattr(AsyncTransport, "_execute", counting)
 
     async def main():
         async with db.async_client(proxy.url, connections=3, poll=0.2) as client:

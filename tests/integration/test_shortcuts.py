@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from stepwell import START, Flow, Wait
-from stepwell_postgres import hints
+from stepwell_postgres.store import hints
 from tests.support.flows import F, State, line, result
 from tests.support.waiting import DEADLINE, parked, until
 

@@ -55,13 +55,13 @@ class Model:
         self.state = {"plain": 0, "last": 0, "first": None, "total": 0, "recent": []}
         self.state |= {"members": set(), "table": {}, "failures": []}
         self.visits, self.waits, self.left, self.joins = {}, [], [], {}
-        self.inbox, self.mail, self.children, self.debts = [], [], [], []
+        self.inbox, self.mail, self.children, self.pending_undos = [], [], [], []
         self.holds, self.version, self.deployed = set(), "base", "base"
         self.closing = self.ending = self.failure = None
         self.reached_end = self.dead_end = self.orphaned = False
         self.steps = self.crashes = self.visited = 0
         self.attempt(lambda: (self.follow(["START"], "ok", self.state), self.conclude()))
-        self.wind_down([])
+        self.continue_ending([])
 
     # What can be seen of it.
 
@@ -185,7 +185,7 @@ class Model:
                 self.take_result(node, value)
         if not self.closing and not self.holds:
             self.attempt(self.go_on)
-        self.wind_down([node for node, value in tasks.items() if not value])
+        self.continue_ending([node for node, value in tasks.items() if not value])
         if not self.ending and not self.holds:
             self.start_children()
             self.is_suspect = False
@@ -308,9 +308,9 @@ class Model:
                 self.follow([node], "side" if result["kind"] == "route" else "ok", old)
 
     def owe(self, visit, node, state):
-        self.debts = [debt for debt in self.debts if debt.visit != visit.number]
+        self.pending_undos = [undo for undo in self.pending_undos if undo.visit != visit.number]
         if self.nodes[node]["undo"] and state:
-            self.debts.append(Thing(visit=visit.number, node=node, state=state))
+            self.pending_undos.append(Thing(visit=visit.number, node=node, state=state))
 
     def park(self, node, visit, result):
         if result.get("id") and any(wait.id == result["id"] for wait in self.waits):
@@ -473,7 +473,7 @@ class Model:
         self.left += [wait for wait in self.waits if wait.kind == "map"]
         self.waits = []
 
-    def wind_down(self, running):
+    def continue_ending(self, running):
         if not self.closing:
             return
         for node, visit in self.visits.items():
@@ -486,9 +486,9 @@ class Model:
         self.settle(self.left)
         if self.left:
             return
-        if self.debts:
-            debt = self.debts.pop()
-            self.visits[debt.node] = self.new_visit(debt)
+        if self.pending_undos:
+            undo = self.pending_undos.pop()
+            self.visits[undo.node] = self.new_visit(undo)
         else:
             self.end(self.closing)
 

@@ -10,13 +10,20 @@ import sys
 from hypothesis import strategies as st
 
 from stepwell import Fail, errors
+from stepwell.execution.deploys import examine
+from stepwell.execution.results import failed, result_of
 from stepwell.format import dump_events, load_run
 from stepwell.machine import Run, decide, plan
-from stepwell.machine import commands as c
-from stepwell.machine.messages import ChildOutcome, Message, Outcome, Pending, Signalled, Stop
-from stepwell.machine.run import Terms
-from stepwell.runtime.deploys import examine
-from stepwell.runtime.results import failed, result_of
+from stepwell.machine.model import commands as c
+from stepwell.machine.model.messages import (
+    ChildOutcome,
+    Message,
+    RunOutcome,
+    Signalled,
+    Stop,
+    UnreadMessage,
+)
+from stepwell.machine.model.run import StartOptions
 from stepwell.times import SECOND
 from stepwell.values import to_stored
 from tests.property.specs import (
@@ -76,8 +83,8 @@ class Play:
         self.carry, self.now, self.holder, self.inherited = carry, SECOND, 1, False
         self.inbox, self.children, self.numbers = [], [], itertools.count()
         self.stops, self.attempts, self.reported = [], [], []
-        terms = Terms(deadline=spec["deadline"] and self.now + spec["deadline"] * SECOND)
-        start = c.Start(to_stored(self.program.state, Everything(), "input"), None, terms)
+        options = StartOptions(deadline=spec["deadline"] and self.now + spec["deadline"] * SECOND)
+        start = c.Start(to_stored(self.program.state, Everything(), "input"), None, options)
         self.moments = [decide(self.program.graph, BLANK, start, self.now)]
 
     @property
@@ -142,10 +149,10 @@ class Play:
             if value["kind"] == "raise":
                 result = failed(node, Fail("no") if value["final"] else ValueError("boom"))
                 harmless = value["final"] or value["harmless"]
-                reports.append(c.Report(task.visit, result, value["final"], harmless))
+                reports.append(c.AttemptReport(task.visit, result, value["final"], harmless))
             else:
                 result = result_of(self.program.graph, self.program, returned(value), lambda p: p)
-                reports.append(c.Report(task.visit, result))
+                reports.append(c.AttemptReport(task.visit, result))
         # After a lost reply, old reports come again. They must count for nothing.
         repeated, self.reported = self.reported[-6:], self.reported + reports
         return self.advance([*repeated, *reports[::-1], *reports], running)
@@ -162,13 +169,15 @@ class Play:
         if self.children:
             self.now += 1
             link = self.children.pop(which % len(self.children)).parent
-            outcome = Outcome(output) if output else Outcome(failure=errors.Failure("child", "x"))
+            outcome = (
+                RunOutcome(output) if output else RunOutcome(failure=errors.Failure("child", "x"))
+            )
             self.send(ChildOutcome(link.visit, link.index, outcome, 1, bool(output)))
 
     def answer(self, number):
         self.now += 1
         asking = [wait for wait in self.loaded.waits.values() if wait.question]
-        inbox = [Pending(m.at, getattr(m.content, "name", None)) for m in self.inbox]
+        inbox = [UnreadMessage(m.at, getattr(m.content, "name", None)) for m in self.inbox]
         wait = asking and asking[number % len(asking)]
         return wait and c.Answer(wait.question.id, wait.visit, number, inbox)
 

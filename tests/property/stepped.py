@@ -2,14 +2,14 @@
 
 import asyncio
 
-from stepwell_postgres.io.driver import Driver
-from stepwell_postgres.io.requests import Query, perform, perform_async
+from stepwell_postgres.transport.pools import Transport
+from stepwell_postgres.transport.requests import Query, perform, perform_async
 from stepwell_postgres.worker.engine import Engine
 
 
-class SteppedDriver:
+class SteppedTransport:
     def __init__(self, address):
-        self.address, self._real = address, Driver(address, 1, patience=10)
+        self.address, self._real = address, Transport(address, 1, patience=10)
         self.stepping, self.pending = False, []
 
     async def first_contact(self, op):
@@ -29,23 +29,23 @@ class SteppedDriver:
 
 
 class Request:
-    def __init__(self, driver, query):
-        self._driver, self.query, self.reply = driver, query, None
+    def __init__(self, transport, query):
+        self._transport, self.query, self.reply = transport, query, None
         self.future = asyncio.get_running_loop().create_future()
 
     def execute(self):
         """As after a lost reply, it can be done again."""
         try:
-            self.reply = self._driver._real.reply_to(self.query)
+            self.reply = self._transport._real.reply_to(self.query)
         except Exception as error:
             self.reply = error
 
     def roll_back(self, connection):
         with connection.transaction(force_rollback=True):
-            connection.execute(self._driver.address.sql(self.query.sql), self.query.params)
+            connection.execute(self._transport.address.sql(self.query.sql), self.query.params)
 
     def deliver(self):
-        self._driver.pending.remove(self)
+        self._transport.pending.remove(self)
         if not self.future.done():
             failed = isinstance(self.reply, Exception)
             (self.future.set_exception if failed else self.future.set_result)(self.reply)
@@ -55,9 +55,9 @@ class SteppedWorker:
     def __init__(self, worker, loop):
         self._loop, self._claiming = loop, None
         self.engine = Engine(worker._options, lambda: None, by_hand=True)
-        self.engine._driver = self.driver = SteppedDriver(worker._options.address)
+        self.engine._transport = self.transport = SteppedTransport(worker._options.address)
         loop.run_until_complete(self.engine.open())
-        self.driver.stepping = True
+        self.transport.stepping = True
 
     def claim(self):
         async def begin():

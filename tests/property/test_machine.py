@@ -19,7 +19,7 @@ from stepwell.format import (
     load_snapshot,
 )
 from stepwell.machine import evolve
-from stepwell.machine.patches import patched
+from stepwell.machine.model.patches import patched
 from tests.property.scripts import BLANK, happenings, log_of, play, restarted
 from tests.property.specs import specs
 from tests.support.examples import examples
@@ -61,7 +61,11 @@ def test_a_run_is_never_stuck_and_waits_end_once_between_supersteps(spec, script
         run = moment.run
         assert not before.ending
         assert (
-            run.ending or run.hindrances or run.waits or run.detached or run.wake_time() is not None
+            run.ending
+            or run.suspensions
+            or run.waits
+            or run.detached
+            or run.wake_time() is not None
         )
         assert run.ending or run.closing or run.visits or run.waits
         if (
@@ -98,7 +102,7 @@ def test_effects_need_a_permit_each_and_every_owed_visit_is_undone_newest_first(
             case events.Excused():
                 owed.pop(event.visit, None)
             case events.Undoing():
-                assert (event.undoes, run.debt_state) == owed.popitem()
+                assert (event.undoes, run.undo_state) == owed.popitem()
                 assert not run.detached
             case events.Closed():
                 assert not owed

@@ -46,7 +46,7 @@ class CoreAndModel(RuleBasedStateMachine):
         assert (run.ending, run.closing) == (model.ending, model.closing)
         assert (run.failure and run.failure.code) == model.failure
         assert plain(run.state) == model.state
-        assert {found.code for found in run.hindrances} == model.holds
+        assert {found.code for found in run.suspensions} == model.holds
         assert run.visits.keys() == model.visits.keys()
         assert [(w.node, w.deadline) for w in run.waits.values()] == [
             (w.node, w.deadline) for w in model.waits
@@ -58,7 +58,7 @@ class CoreAndModel(RuleBasedStateMachine):
         assert model.tasks() == {
             task.visit.node: (
                 task.visit.attempt,
-                plain(run.state if task.visit.undoes is None else run.debt_state),
+                plain(run.state if task.visit.undoes is None else run.undo_state),
             )
             for task in core.tasks()
         }

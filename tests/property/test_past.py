@@ -5,10 +5,10 @@ from hypothesis import strategies as st
 
 from stepwell import errors, events
 from stepwell.machine import Run, decide, fold
-from stepwell.machine.commands import Fork, Revive
-from stepwell.machine.results import Result
-from stepwell.machine.revival import setback
-from stepwell.machine.run import Terms
+from stepwell.machine.lifecycle.retry import retry_point
+from stepwell.machine.model.commands import Fork, RetryRun
+from stepwell.machine.model.results import NodeResult
+from stepwell.machine.model.run import StartOptions
 from stepwell.testing import Runner
 from tests.property.scripts import BLANK, happenings, play, restarted
 from tests.property.specs import specs
@@ -107,7 +107,7 @@ def check_forks(spec, script):
     graphs = {program.graph.fingerprint: program.graph for program in played.versions.values()}
     for moment in played.moments:
         source, graph = moment.run, graphs[moment.run.fingerprint]
-        command = Fork(source, moment.at, Result(), Terms())
+        command = Fork(source, moment.at, NodeResult(), StartOptions())
         try:
             fork = decide(graph, Run("scope", "fork"), command, moment.at + 7).run
         except errors.CannotFork:
@@ -117,7 +117,7 @@ def check_forks(spec, script):
             assert source.closing or source.ending or undoes
             continue
         assert (standing(fork), fork.adopted) == (standing(source), source.adopted)
-        assert not any([fork.debts, fork.detached, fork.hindrances, source.closing])
+        assert not any([fork.pending_undos, fork.detached, fork.suspensions, source.closing])
         assert not any(v.result or v.permit or v.attempt > 1 for v in fork.visits.values())
         for ours, theirs in zip(fork.waits.values(), source.waits.values(), strict=True):
             assert ours.deadline == (theirs.deadline and theirs.deadline + 7)
@@ -139,9 +139,9 @@ def check_retry(spec, script):
     history = [(moment.at, moment.events) for moment in played.moments]
     log = [event for moment in played.moments for event in moment.events]
     try:
-        found = setback(BLANK, history, played.now)
+        found = retry_point(BLANK, history, played.now)
         played.loaded = played.run
-        played.commit(Revive(found.before, set(found.suspects.values())))
+        played.commit(RetryRun(found.before, set(found.suspects.values())))
     except errors.CannotRetry:
         is_undone = any(isinstance(event, events.Undoing) for event in log)
         assert is_undone or played.run.failure.code in ("dead_end", "incomplete_join")
@@ -150,7 +150,7 @@ def check_retry(spec, script):
     ends = [failed, *(e for e in log if isinstance(e, events.Resumed) and e.visit == failed.wait)]
     before, run = fold(BLANK, [log[: log.index(ends[-1])]]), played.run
     assert (run.ending, run.closing, run.failure, run.steps) == (None, None, None, 0)
-    assert (run.debts, run.debt_state) == (before.debts, before.debt_state)
+    assert (run.pending_undos, run.undo_state) == (before.pending_undos, before.undo_state)
     if run.fingerprint == before.fingerprint and run.last_signal == before.last_signal:
         assert standing(run) == standing(before)
     assert not any(wait.unhandled_failures() for wait in run.waits.values())

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from stepwell import START, Call, Flow, Wait, activity
 from stepwell.format import dump_events, load_run
 from stepwell.machine import Run
-from stepwell.machine.compaction import baseline
+from stepwell.machine.lifecycle.compaction import baseline
 from tests.property.scripts import happenings, play
 from tests.property.specs import specs
 from tests.support.database import Database

@@ -113,7 +113,7 @@ class Workers(RuleBasedStateMachine):
     def flush(self, worker):
         for _ in range(10):
             self.let_loop_run()
-            for request in list(worker.driver.pending):
+            for request in list(worker.transport.pending):
                 self.carry_out(request)
                 request.deliver()
 
@@ -131,12 +131,12 @@ class Workers(RuleBasedStateMachine):
         assert all(claims[id] == token for id, _, token in set(self.rows(tokens)) - before)
 
     def request(self, worker, which):
-        pending = worker.driver.pending
+        pending = worker.transport.pending
         return pending[which % len(pending)] if pending else None
 
     def work(self, worker, which):
         """Whatever takes things further."""
-        if worker.driver.pending:
+        if worker.transport.pending:
             self.deliver(worker, which)
         elif not self.finish(worker, which):
             self.claim(worker, which)

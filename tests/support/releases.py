@@ -4,8 +4,9 @@ import contextlib
 import secrets
 from unittest import mock
 
-from stepwell_postgres import sql
 from stepwell_postgres.io import requests
+
+from stepwell_postgres import sql
 from stepwell_postgres.schema.files import Migration, migrations
 
 COLUMN = Migration("9001_column.sql", "alter table runs add column extra integer;\n")

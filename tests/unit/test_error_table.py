@@ -5,7 +5,7 @@ from typing import get_args
 
 import stepwell.errors
 import stepwell_postgres.errors
-from stepwell.machine.run import HindranceCode
+from stepwell.machine.model.run import SuspensionCode
 from tests.support.processes import ROOT
 
 PAGE = (ROOT / "docs/errors.md").read_text("utf-8")
@@ -29,8 +29,8 @@ def test_every_exception_is_listed_under_its_own_code():
 
 
 def test_every_failure_and_suspension_is_listed():
-    holds = set(get_args(HindranceCode))
-    source = "".join(path.read_text("utf-8") for path in ROOT.glob("core/stepwell/machine/*.py"))
+    holds = set(get_args(SuspensionCode))
+    source = "".join(path.read_text("utf-8") for path in ROOT.glob("core/stepwell/machine/**/*.py"))
     written = set(re.findall(r'Failure\(\s*"(\w+)"', source)) - holds
     chosen = {"node_failed", "cancelled", "terminated"}
     assert {code for [code] in rows("Failures")} == written | chosen

@@ -5,9 +5,9 @@ from datetime import timedelta
 import pytest
 
 from stepwell import START, Call, Flow, Route, Sleep, Wait, activity, changed, events
+from stepwell.execution.results import result_of
 from stepwell.machine import Run, decide, plan
-from stepwell.machine.commands import Advance, Release, Report, Start
-from stepwell.runtime.results import result_of
+from stepwell.machine.model.commands import Advance, AttemptReport, Release, Start
 from stepwell.testing import Runner
 from stepwell.times import SECOND
 from stepwell.values import to_stored
@@ -28,7 +28,9 @@ class Machine:
 
     def report(self, returned):
         [visit] = self.run.visits.values()
-        return self.do(Advance([Report(visit, result_of(self.graph, self.program, returned))]))
+        return self.do(
+            Advance([AttemptReport(visit, result_of(self.graph, self.program, returned))])
+        )
 
 
 @pytest.mark.parametrize(
@@ -56,13 +58,13 @@ def test_crashes_lead_to_trials_alone_then_to_a_suspension_and_after_release_to_
         assert (crash(99), plan(machine.graph, machine.run, 0)) == ([], [])
         assert machine.do(Advance(alone=True)) == [events.Isolated]
         crash(holder)
-    assert [(h.code, h.node) for h in machine.run.hindrances] == [("worker_crashes", "n1")]
+    assert [(h.code, h.node) for h in machine.run.suspensions] == [("worker_crashes", "n1")]
     machine.do(Release())
     assert (machine.run.crashes, machine.do(Advance(alone=True))) == (2, [events.Isolated])
     assert machine.do(Advance(abandoned={"n1"})) == [events.Abandoned]
-    assert (machine.run.crashes, machine.run.on_trial) == (2, False)
+    assert (machine.run.crashes, machine.run.isolated) == (2, False)
     machine.report(None)
-    assert (machine.run.crashes, machine.run.on_trial) == (0, False)
+    assert (machine.run.crashes, machine.run.isolated) == (0, False)
 
 
 def test_a_holder_that_is_leaving_gets_no_permit_and_an_abandoned_one_is_unknown():
@@ -76,7 +78,7 @@ def test_a_holder_that_is_leaving_gets_no_permit_and_an_abandoned_one_is_unknown
 def test_an_abandoned_node_is_noted_only_if_an_undo_needs_it(undo, cut):
     machine = Machine(line(repr, undo=undo))
     assert machine.do(Advance(abandoned={"n1"})) == cut
-    assert machine.run.visits["n1"].cut == bool(cut)
+    assert machine.run.visits["n1"].interrupted == bool(cut)
 
 
 @pytest.mark.parametrize(("undo", "calls"), [(repr, 2), (None, 1)])

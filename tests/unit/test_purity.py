@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-import stepwell.machine
+import stepwell
 
 PURE_MODULES = {
     *("attrs", "cattrs", "collections", "contextlib", "decimal", "enum", "functools"),
@@ -13,10 +13,11 @@ PURE_MODULES = {
     *("bisect", "cronsim", "zoneinfo"),
 }
 IMPURE_NAMES = {"open", "print", "hash", "__import__", "uuid1", "uuid4", "getcontext"}
-SOURCES = sorted(Path(stepwell.machine.__file__).parent.glob("*.py"))
+CORE = Path(stepwell.__file__).parent
+SOURCES = sorted([*CORE.glob("machine/**/*.py"), *CORE.glob("format/**/*.py")])
 
 
-@pytest.mark.parametrize("source", SOURCES, ids=lambda path: path.name)
+@pytest.mark.parametrize("source", SOURCES, ids=lambda path: str(path.relative_to(CORE)))
 def test_the_machine_uses_nothing_impure(source):
     modules, names = set(), set()
     for node in ast.walk(ast.parse(source.read_text())):

@@ -12,8 +12,8 @@ import pytest
 from typing_extensions import TypeAliasType
 
 from stepwell import START, Flow, Replace, Wait, errors
+from stepwell.execution.view import View
 from stepwell.reducers import append, first, last, merge, sum, union
-from stepwell.runtime.view import View
 from stepwell.testing import Runner
 from tests.support.flows import failure, line
 

@@ -2,7 +2,7 @@
 
 import threading
 
-from stepwell.runtime.threads import Threads
+from stepwell.execution.threads import Threads
 from tests.support.waiting import DEADLINE, until
 
 

@@ -43,7 +43,7 @@ def undone_since(run: Handle[Any, Any], revision: int) -> list[str]:
             if isinstance(event, events.Owed) and entry.revision <= revision:
                 owed.add(event.visit)
             elif isinstance(event, events.Baseline) and entry.revision <= revision:
-                owed.update(debt.visit for debt in event.run.debts)
+                owed.update(undo.visit for undo in event.run.pending_undos)
             elif isinstance(event, events.Undone) and event.undoes in owed:
                 undone.append(event.node)
     return list(dict.fromkeys(undone))

@@ -146,7 +146,7 @@ def _line(event: events.Event) -> Line | None:
         case events.Undone():
             return Line(f"{event.node} was undone")
         case events.Suspended():
-            held = event.hindrance
+            held = event.suspension
             return Line(_signed(f"suspended as {held.code}", held.reason, held.actor), "wait")
         case events.Released():
             return Line(_signed("released", event.reason, event.actor), "good")

@@ -10,10 +10,10 @@ except ModuleNotFoundError as error:
 from stepwell_postgres import errors
 from stepwell_postgres.admin import Admin, LiveWorker, StoreStatus
 from stepwell_postgres.client import AsyncClient, Client
-from stepwell_postgres.identity import StoreOptions
 from stepwell_postgres.local import local_database
-from stepwell_postgres.retention import Pruned, Retention
 from stepwell_postgres.schema import migrate, migration_sql, pending_migrations
+from stepwell_postgres.store.identity import StoreOptions
+from stepwell_postgres.store.retention import Pruned, Retention
 from stepwell_postgres.worker import Worker
 
 __all__ = [

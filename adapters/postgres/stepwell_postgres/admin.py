@@ -7,19 +7,19 @@ from typing import Literal, Self, get_args
 
 import attrs
 
+from stepwell.client.ops import Op
 from stepwell.errors import InvalidArgument
 from stepwell.format import dump_events
 from stepwell.limits import check_actor, check_id, check_reason
-from stepwell.machine.events import Event, Released, Suspended
-from stepwell.machine.run import Hindrance
-from stepwell.runtime.ops import Op
+from stepwell.machine.model.events import Event, Released, Suspended
+from stepwell.machine.model.run import SuspensionReason
 from stepwell.times import Duration, seconds, to_datetime
-from stepwell_postgres import hints
-from stepwell_postgres.identity import Identity, StoreOptions, identify
-from stepwell_postgres.io.address import DEFAULT_SCHEMA, Address, check_identifier
-from stepwell_postgres.io.driver import Driver
-from stepwell_postgres.io.requests import MOST_ITEMS, Query, Transaction, call, perform
-from stepwell_postgres.retention import Pruned, Pruning, Retention
+from stepwell_postgres.store import hints
+from stepwell_postgres.store.identity import Identity, StoreOptions, identify
+from stepwell_postgres.store.retention import Pruned, Pruning, Retention
+from stepwell_postgres.transport.address import DEFAULT_SCHEMA, Address, check_identifier
+from stepwell_postgres.transport.pools import Transport
+from stepwell_postgres.transport.requests import MOST_ITEMS, Query, Transaction, call, perform
 
 _BulkCode = Literal["epoch_rotated", "scope_disabled", "operator"]
 
@@ -62,8 +62,10 @@ class Admin:
         options: StoreOptions | None = None,
         patience: Duration = 60.0,
     ) -> None:
-        self._driver = Driver(Address(url, schema), 1, seconds("patience", patience, zero=True))
-        self._identity = self._driver.first_contact(identify(schema, options))
+        self._transport = Transport(
+            Address(url, schema), 1, seconds("patience", patience, zero=True)
+        )
+        self._identity = self._transport.first_contact(identify(schema, options))
 
     def __enter__(self) -> Self:
         return self
@@ -73,15 +75,15 @@ class Admin:
 
     def close(self) -> None:
         """Close the connection."""
-        self._driver.close()
+        self._transport.close()
 
     def status(self) -> StoreStatus:
         """The store's identity, its live workers and its backlog."""
         identity = self._identity
-        rows = self._driver.reply_to(call("read_status", identity.epoch))
+        rows = self._transport.reply_to(call("read_status", identity.epoch))
         [(now, backlog, oldest, suspended, suspended_in, workers, set_aside, migration)] = rows
         return StoreStatus(
-            schema=self._driver.address.schema,
+            schema=self._transport.address.schema,
             migration=migration,
             store_id=identity.store,
             epoch=identity.epoch,
@@ -106,7 +108,7 @@ class Admin:
             if rotated:
                 yield from _append_to_all(new, None, "epoch_rotated", event)
 
-        self._driver.reply_to(Transaction(rotate))
+        self._transport.reply_to(Transaction(rotate))
         self._identity = new
         return new.epoch
 
@@ -126,10 +128,10 @@ class Admin:
             raise InvalidArgument(f"runs that are suspended as {code!r} are not released in bulk")
         scope = None if scope is None else check_id("a scope", scope)
         event = Released((code,), check_reason(reason), check_actor(actor))
-        count = self._driver.run(_append_to_all(self._identity, scope, code, event))
+        count = self._transport.run(_append_to_all(self._identity, scope, code, event))
         if code == "epoch_rotated":
-            self._driver.reply_to(call("release_schedules", self._identity.epoch, scope))
-        self._driver.run(hints.announce(self._identity.channel, [hints.ANY_DUE, hints.SCHEDULE]))
+            self._transport.reply_to(call("release_schedules", self._identity.epoch, scope))
+        self._transport.run(hints.announce(self._identity.channel, [hints.ANY_DUE, hints.SCHEDULE]))
         return count
 
     def disable_scope(self, scope: str, reason: str = "", *, actor: str | None = None) -> int:
@@ -138,20 +140,24 @@ class Admin:
         Reads still work. If this is interrupted, call it again.
         """
         identity, event = self._identity, self._suspension("scope_disabled", reason, actor)
-        self._driver.reply_to(
+        self._transport.reply_to(
             call("set_scope_disabled", identity.epoch, check_id("a scope", scope), True)
         )
         total = 0
         # Until it is suspended, a run may still start children.
-        while count := self._driver.run(_append_to_all(identity, scope, "scope_disabled", event)):
+        while count := self._transport.run(
+            _append_to_all(identity, scope, "scope_disabled", event)
+        ):
             total += count
         return total
 
     def enable_scope(self, scope: str) -> None:
         """Take the scope's commands again. Its runs stay suspended until they are released."""
         epoch = self._identity.epoch
-        self._driver.reply_to(call("set_scope_disabled", epoch, check_id("a scope", scope), False))
-        self._driver.run(hints.announce(self._identity.channel, [hints.SCHEDULE]))
+        self._transport.reply_to(
+            call("set_scope_disabled", epoch, check_id("a scope", scope), False)
+        )
+        self._transport.run(hints.announce(self._identity.channel, [hints.SCHEDULE]))
 
     def prune(
         self,
@@ -178,7 +184,7 @@ class Admin:
 
         def reply_to(query: Query) -> object:
             tell()  # Of the batch before, whose reply has been counted by now.
-            return self._driver.reply_to(query)
+            return self._transport.reply_to(query)
 
         def tell() -> None:
             if progress:
@@ -210,17 +216,19 @@ class Admin:
         query = call(
             "grant_role", check_identifier("the role", role), scope, bool(worker), bool(prune)
         )
-        [(obstacle,)] = self._driver.reply_to(query)
+        [(obstacle,)] = self._transport.reply_to(query)
         if obstacle:
             raise InvalidArgument(f"role {role!r} cannot be granted anything: it {obstacle}")
 
     def revoke(self, role: str) -> None:
         """Take back all that `grant` gave the role."""
-        self._driver.reply_to(call("revoke_role", check_identifier("the role", role)))
+        self._transport.reply_to(call("revoke_role", check_identifier("the role", role)))
 
     def _suspension(self, code: _BulkCode, reason: str, actor: str | None) -> Suspended:
         now = self._identity.clock.now()
-        return Suspended(Hindrance(code, check_reason(reason) or code, now, check_actor(actor)))
+        return Suspended(
+            SuspensionReason(code, check_reason(reason) or code, now, check_actor(actor))
+        )
 
 
 def _append_to_all(identity: Identity, scope: str | None, code: str, event: Event) -> Op[int]:

@@ -4,21 +4,21 @@ import asyncio
 import threading
 from typing import Any, Self, TypeVar
 
+from stepwell.client.clients import DEFAULT_SCOPE, AwaitingClient, BaseClient, BlockingClient
+from stepwell.client.ops import Op
 from stepwell.errors import InvalidArgument
+from stepwell.execution.telemetry import Telemetry, check_telemetry
 from stepwell.limits import check_count
-from stepwell.runtime.client import DEFAULT_SCOPE, AwaitingClient, BaseClient, BlockingClient
-from stepwell.runtime.ops import Op
-from stepwell.runtime.telemetry import Telemetry, check_telemetry
 from stepwell.times import Duration, seconds
-from stepwell_postgres.identity import StoreOptions, identify
-from stepwell_postgres.io.address import DEFAULT_SCHEMA, Address, to_conninfo
-from stepwell_postgres.io.batching import Batcher
-from stepwell_postgres.io.driver import AsyncDriver, Driver
-from stepwell_postgres.io.joining import join, join_async
-from stepwell_postgres.io.loop_thread import LoopThread
-from stepwell_postgres.io.requests import Batch, InTransaction, Watch, perform, perform_async
-from stepwell_postgres.store import PostgresStore
-from stepwell_postgres.watcher import Watcher
+from stepwell_postgres.store.identity import StoreOptions, identify
+from stepwell_postgres.store.runs import PostgresStore
+from stepwell_postgres.transport.address import DEFAULT_SCHEMA, Address, to_conninfo
+from stepwell_postgres.transport.batching import Batcher
+from stepwell_postgres.transport.caller_transaction import join, join_async
+from stepwell_postgres.transport.loop_thread import LoopThread
+from stepwell_postgres.transport.pools import AsyncTransport, Transport
+from stepwell_postgres.transport.requests import Batch, InTransaction, Watch, perform, perform_async
+from stepwell_postgres.transport.watcher import Watcher
 
 T = TypeVar("T")
 
@@ -49,14 +49,14 @@ class _Session:
         if self.closed:
             raise InvalidArgument("this client has been closed; make a new one")
 
-    def watcher_on(self, driver: AsyncDriver) -> Watcher:
+    def watcher_on(self, transport: AsyncTransport) -> Watcher:
         self.check_not_closed()
         if self.watcher is None:
-            self.watcher = Watcher(driver, self.listen, self.store.identity.channel, self.poll)
+            self.watcher = Watcher(transport, self.listen, self.store.identity.channel, self.poll)
         return self.watcher
 
-    async def close_async(self, driver: AsyncDriver) -> None:
-        await driver.close()
+    async def close_async(self, transport: AsyncTransport) -> None:
+        await transport.close()
         if watcher := self.watcher:
             self.watcher = None
             await watcher.close()
@@ -65,15 +65,15 @@ class _Session:
 class _BlockingSession(_Session):
     def __init__(self, *options: Any) -> None:
         super().__init__(*options)
-        self._driver = Driver(self.address, self.connections, self.patience)
+        self._transport = Transport(self.address, self.connections, self.patience)
         self._lock = threading.Lock()
-        self._background: tuple[LoopThread, AsyncDriver] | None = None
+        self._background: tuple[LoopThread, AsyncTransport] | None = None
 
     def open(self) -> None:
         with self._lock:
             self.check_not_closed()
             if not self.opened:
-                self.store.identity = self._driver.first_contact(
+                self.store.identity = self._transport.first_contact(
                     identify(self.address.schema, self.options)
                 )
                 self.opened = True
@@ -82,10 +82,10 @@ class _BlockingSession(_Session):
         with self._lock:
             self.closed, self.opened = True, False
             background, self._background = self._background, None
-        self._driver.close()
+        self._transport.close()
         if background:
-            thread, driver = background
-            thread.submit(self.close_async(driver)).result()
+            thread, transport = background
+            thread.submit(self.close_async(transport)).result()
             thread.close()
 
     def run(self, op: Op[T]) -> T:
@@ -97,33 +97,33 @@ class _BlockingSession(_Session):
         if isinstance(request, InTransaction):
             return join(self.address, self.patience, request)
         if not isinstance(request, Watch):
-            return self._driver.reply_to(request)
+            return self._transport.reply_to(request)
         # Often there is no need to wait, and so none for another thread.
-        if ready := self._driver.run(request.probe([request.subject])):
+        if ready := self._transport.run(request.probe([request.subject])):
             return ready[0]
         if request.timeout == 0:
             raise TimeoutError
         with self._lock:
             self.check_not_closed()
             if self._background is None:
-                driver = AsyncDriver(self.address, 1, self.patience)
-                self._background = LoopThread("stepwell-watcher"), driver
-            thread, driver = self._background
-            watching = thread.submit(self._watch(driver, request))
+                transport = AsyncTransport(self.address, 1, self.patience)
+                self._background = LoopThread("stepwell-watcher"), transport
+            thread, transport = self._background
+            watching = thread.submit(self._watch(transport, request))
         try:
             return watching.result()
         finally:
             watching.cancel()
 
-    async def _watch(self, driver: AsyncDriver, request: Watch) -> Any:
-        return await self.watcher_on(driver).watch(request)
+    async def _watch(self, transport: AsyncTransport, request: Watch) -> Any:
+        return await self.watcher_on(transport).watch(request)
 
 
 class _AsyncSession(_Session):
     def __init__(self, *options: Any) -> None:
         super().__init__(*options)
-        self._driver = AsyncDriver(self.address, self.connections, self.patience)
-        self._batcher = Batcher(self._driver)
+        self._transport = AsyncTransport(self.address, self.connections, self.patience)
+        self._batcher = Batcher(self._transport)
         self._lock = asyncio.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
 
@@ -134,12 +134,12 @@ class _AsyncSession(_Session):
             self.check_not_closed()
             if not self.opened:
                 op = identify(self.address.schema, self.options)
-                self.store.identity = await self._driver.first_contact(op)
+                self.store.identity = await self._transport.first_contact(op)
                 self.opened, self._loop = True, asyncio.get_running_loop()
 
     async def close(self) -> None:
         self.closed, self.opened = True, False
-        await self.close_async(self._driver)
+        await self.close_async(self._transport)
 
     async def run(self, op: Op[T]) -> T:
         if not self.opened or self._loop is not asyncio.get_running_loop():
@@ -152,8 +152,8 @@ class _AsyncSession(_Session):
         if isinstance(request, InTransaction):
             return join_async(self.address, self.patience, request)
         if isinstance(request, Watch):
-            return self.watcher_on(self._driver).watch(request)
-        return self._driver.reply_to(request)
+            return self.watcher_on(self._transport).watch(request)
+        return self._transport.reply_to(request)
 
 
 class _PostgresClient(BaseClient):

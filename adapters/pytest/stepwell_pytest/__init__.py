@@ -77,8 +77,8 @@ def _database(server: str) -> Iterator[str]:
     import psycopg
     from psycopg.conninfo import make_conninfo
 
-    from stepwell_postgres.io.address import to_conninfo
-    from stepwell_postgres.io.refusals import reaching
+    from stepwell_postgres.transport.address import to_conninfo
+    from stepwell_postgres.transport.refusals import reaching
 
     def execute(statement: str) -> None:
         __tracebackhide__ = True

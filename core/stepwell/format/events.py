@@ -1,7 +1,7 @@
 """The stored form of each event, by its tag."""
 
 from stepwell.format.layout import Key, Layout
-from stepwell.machine import events as e
+from stepwell.machine.model import events as e
 
 EVENTS = {
     "started": Layout(
@@ -12,7 +12,7 @@ EVENTS = {
         state="state",
         parent=Key("parent", None),
         trace=Key("trace", None),
-        terms=Key("terms", {}),
+        options=Key("terms", {}),
     ),
     "scheduled": Layout(e.Scheduled, node="node", visit="visit", error=Key("error", None)),
     "retrying": Layout(
@@ -78,12 +78,12 @@ EVENTS = {
     "excused": Layout(e.Excused, visit="visit"),
     "undoing": Layout(e.Undoing, node="node", visit="visit", undoes="undoes"),
     "undone": Layout(e.Undone, node="node", undoes="undoes"),
-    "suspended": Layout(e.Suspended, hindrance="hindrance"),
+    "suspended": Layout(e.Suspended, suspension="hindrance"),
     "released": Layout(
         e.Released, codes="codes", reason=Key("reason", None), actor=Key("actor", None)
     ),
-    "crashed": Layout(e.Crashed, heir="heir", cut=Key("cut", [])),
-    "abandoned": Layout(e.Abandoned, cut=Key("cut", [])),
+    "crashed": Layout(e.Crashed, next_holder="heir", interrupted=Key("cut", [])),
+    "abandoned": Layout(e.Abandoned, interrupted=Key("cut", [])),
     "isolated": Layout(e.Isolated),
     "adopted": Layout(
         e.Adopted,

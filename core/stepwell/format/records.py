@@ -2,23 +2,30 @@
 
 from stepwell.errors import Failure
 from stepwell.format.layout import Key, Layout
-from stepwell.machine.messages import ChildOutcome, Outcome, Signalled, Stop
-from stepwell.machine.patches import Change, Operation
-from stepwell.machine.results import Asked, Callee, Calls, Deadline, Result, WaitRequest
-from stepwell.machine.run import (
-    Debt,
+from stepwell.machine.model.messages import ChildOutcome, RunOutcome, Signalled, Stop
+from stepwell.machine.model.patches import Change, Operation
+from stepwell.machine.model.results import (
+    Callee,
+    Calls,
+    Deadline,
+    NodeResult,
+    StoredQuestion,
+    WaitRequest,
+)
+from stepwell.machine.model.run import (
     EarlierStatus,
     Ending,
-    Hindrance,
-    HindranceCode,
+    GivenAnswer,
+    MailboxSignal,
     OpenWait,
     Origin,
     Parent,
+    PendingUndo,
     Progress,
-    Reply,
     Run,
-    Sent,
-    Terms,
+    StartOptions,
+    SuspensionCode,
+    SuspensionReason,
     Visit,
 )
 from stepwell.machine.schedules import Missed, Overlap, Schedule, Timing
@@ -27,7 +34,7 @@ CHOICES: dict[object, dict[str, int]] = {
     Operation: {"set": 1, "append": 1, "put": 1, "trim": 1, "cut": 1, "drop": 1},
     Ending: {"completed": 1, "failed": 1, "cancelled": 1},
     EarlierStatus: {"ready": 1, "waiting": 1},
-    HindranceCode: {
+    SuspensionCode: {
         "operator": 1,
         "epoch_rotated": 1,
         "scope_disabled": 1,
@@ -67,9 +74,9 @@ RECORDS = [
         run_id=Key("run_id", None),
     ),
     Layout(Change, op="op", field="field", value=Key("value", None)),
-    Layout(Outcome, output=Key("output", None), failure=Key("failure", None)),
+    Layout(RunOutcome, output=Key("output", None), failure=Key("failure", None)),
     Layout(Deadline, micros="micros", relative=Key("relative", False)),
-    Layout(Asked, id="id", field="field", prompt="prompt", data=Key("data", None)),
+    Layout(StoredQuestion, id="id", field="field", prompt="prompt", data=Key("data", None)),
     Layout(
         Callee,
         flow="flow",
@@ -96,7 +103,7 @@ RECORDS = [
         timeout=Key("timeout", None),
     ),
     Layout(
-        Result,
+        NodeResult,
         outcome=Key("outcome", "ok"),
         writes=Key("writes", {}),
         replaced=Key("replaced", []),
@@ -107,7 +114,7 @@ RECORDS = [
     ),
     Layout(Origin, run_id="run_id", revision="revision"),
     Layout(
-        Terms,
+        StartOptions,
         labels=Key("labels", {}),
         priority=Key("priority", 0),
         at=Key("at", None),
@@ -123,11 +130,11 @@ RECORDS = [
         attempt=Key("attempt", 1),
         retry_at=Key("retry_at", 0),
         permit=Key("permit", None),
-        cut=Key("cut", False),
+        interrupted=Key("cut", False),
         stuck=Key("stuck", None),
         result=Key("result", None),
     ),
-    Layout(Reply, value="value", at="at"),
+    Layout(GivenAnswer, value="value", at="at"),
     Layout(
         Progress,
         started=Key("started", 0),
@@ -157,13 +164,13 @@ RECORDS = [
         forked=Key("forked", False),
         moved=Key("moved", 0),
     ),
-    Layout(Sent, name="name", value="value", at="at", id="id"),
+    Layout(MailboxSignal, name="name", value="value", at="at", id="id"),
     Layout(
         Parent, ancestors="ancestors", visit="visit", index="index", has_undo=Key("has_undo", False)
     ),
-    Layout(Debt, node="node", visit="visit", back=Key("back", []), owed=Key("owed", True)),
+    Layout(PendingUndo, node="node", visit="visit", back=Key("back", []), owed=Key("owed", True)),
     Layout(
-        Hindrance,
+        SuspensionReason,
         code="code",
         reason="reason",
         at="at",
@@ -180,7 +187,7 @@ RECORDS = [
         started_at=Key("started_at", 0),
         parent=Key("parent", None),
         trace=Key("trace", None),
-        terms=Key("terms", {}),
+        options=Key("terms", {}),
         adopted=Key("adopted", False),
         state=Key("state", {}),
         sealed=Key("sealed", []),
@@ -194,13 +201,13 @@ RECORDS = [
         last_signal=Key("last_signal", 0),
         reached_end=Key("reached_end", False),
         dead_end=Key("dead_end", None),
-        debts=Key("debts", []),
-        debt_state=Key("debt_state", {}),
-        outdated_debts=Key("outdated_debts", 0),
+        pending_undos=Key("debts", []),
+        undo_state=Key("debt_state", {}),
+        outdated_undos=Key("outdated_debts", 0),
         crashes=Key("crashes", 0),
-        last_heir=Key("last_heir", None),
-        on_trial=Key("on_trial", False),
-        hindrances=Key("hindrances", []),
+        takeover_holder=Key("last_heir", None),
+        isolated=Key("on_trial", False),
+        suspensions=Key("hindrances", []),
         status_before=Key("status_before", "ready"),
         closing=Key("closing", None),
         ending=Key("ending", None),

@@ -1,7 +1,7 @@
 """Moments, snapshots, messages and the rest, to JSON text and back.
 
-The format of a moment or a snapshot is stored beside its text. Any other text is an object that
-names its format under the key `format`, unless that is 1.
+The format of a moment or a snapshot is stored beside its text. A message, a result, an outcome or a
+schedule names its format under the key `format`, unless that is 1.
 """
 
 import json
@@ -16,11 +16,11 @@ from stepwell.format.codec import Codec, codec_of, in_oldest_format
 from stepwell.format.events import EVENTS
 from stepwell.format.records import MESSAGES
 from stepwell.graph.graph import Graph
-from stepwell.machine.events import Event
 from stepwell.machine.evolve import fold
-from stepwell.machine.messages import Content, Outcome
-from stepwell.machine.results import Result
-from stepwell.machine.run import Run
+from stepwell.machine.model.events import Event
+from stepwell.machine.model.messages import Content, RunOutcome
+from stepwell.machine.model.results import NodeResult
+from stepwell.machine.model.run import Run
 from stepwell.machine.schedules import Schedule
 from stepwell.values.shape import Json
 from stepwell.values.text import dumps
@@ -103,20 +103,20 @@ def load_content(kind: str, text: str) -> Content:
     return content
 
 
-def dump_result(result: Result) -> str:
+def dump_result(result: NodeResult) -> str:
     return _dump(result)
 
 
-def load_result(text: str) -> Result:
-    return _load(Result, text, "result")
+def load_result(text: str) -> NodeResult:
+    return _load(NodeResult, text, "result")
 
 
-def dump_outcome(outcome: Outcome) -> str:
+def dump_outcome(outcome: RunOutcome) -> str:
     return _dump(outcome)
 
 
-def load_outcome(text: str) -> Outcome:
-    return _load(Outcome, text, "outcome")
+def load_outcome(text: str) -> RunOutcome:
+    return _load(RunOutcome, text, "outcome")
 
 
 def dump_schedule(schedule: Schedule) -> str:
@@ -125,6 +125,15 @@ def dump_schedule(schedule: Schedule) -> str:
 
 def load_schedule(text: str) -> Schedule:
     return _load(Schedule, text, "schedule")
+
+
+def dump_emitted(value: Json, node: str, visit: int, attempt: int, execution: str) -> str:
+    return dumps([value, node, visit, attempt, execution])
+
+
+def load_emitted(text: str) -> tuple[Json, str, int, int, str]:
+    value, node, visit, attempt, execution, *_ = json.loads(text)
+    return value, node, visit, attempt, execution
 
 
 def check_document(document: Json) -> None:

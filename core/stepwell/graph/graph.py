@@ -11,6 +11,7 @@ from stepwell.errors import InvalidValue
 from stepwell.graph.document import read_reducer, read_retry
 from stepwell.graph.fields import Field
 from stepwell.graph.guards import Predicate, read_guard
+from stepwell.graph.kinds import kind_of
 from stepwell.graph.limit import Rule
 from stepwell.graph.refs import field_name
 from stepwell.values.descriptors import read_records
@@ -60,8 +61,7 @@ class Graph:
         self.document, self.settings = document, settings
         self.fingerprint = fingerprint_of(document)
         self.name: str = document["name"]
-        self.input: str | None = document["input"]
-        """For an activity: the field that holds its input."""
+        self.kind = kind_of(document)
         self.output: str | None = document["output"]
         records = read_records(document["records"], settings["defaults"], settings["declared"])
         self.state = records[0]

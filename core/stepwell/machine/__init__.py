@@ -21,8 +21,8 @@ rules, for a cron schedule.
 
 from stepwell.machine.decide import decide
 from stepwell.machine.evolve import evolve, fold
-from stepwell.machine.moment import Disposition, Moment
+from stepwell.machine.model.moment import Disposition, Moment
+from stepwell.machine.model.run import Run
 from stepwell.machine.plan import Task, plan
-from stepwell.machine.run import Run
 
 __all__ = ["Disposition", "Moment", "Run", "Task", "decide", "evolve", "fold", "plan"]

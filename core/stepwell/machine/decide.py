@@ -4,30 +4,37 @@ from typing import assert_never
 
 from stepwell.errors import AlreadyTerminal, RevisionConflict, StartConflict
 from stepwell.graph.graph import Graph
-from stepwell.machine import commands as c
-from stepwell.machine import events as e
-from stepwell.machine.barrier import commit_superstep, store, take_reports
-from stepwell.machine.children import collect, report_to_parent, settle_detached, start_children
-from stepwell.machine.closing import expire, fail, stop, wind_down
-from stepwell.machine.forking import fork
+from stepwell.machine.draft import Draft, RunFailure
 from stepwell.machine.gates import ends_admission
-from stepwell.machine.holding import admit, take_over
-from stepwell.machine.messages import ChildOutcome, Message, Signalled, Stop
-from stepwell.machine.moment import Draft, Halt, Moment
-from stepwell.machine.patches import difference
-from stepwell.machine.results import Result
-from stepwell.machine.revival import revive
-from stepwell.machine.routing import begin, conclude
-from stepwell.machine.run import Run, Sent
-from stepwell.machine.suspension import note_fit, release, resolve, suspend
-from stepwell.machine.waits import drop_unkept, end_waits, take_answer
+from stepwell.machine.lifecycle.ending import continue_ending, expire, fail, stop
+from stepwell.machine.lifecycle.fork import fork
+from stepwell.machine.lifecycle.reports import take_reports
+from stepwell.machine.lifecycle.retry import retry_run
+from stepwell.machine.lifecycle.suspension import record_mismatch, release, resolve, suspend
+from stepwell.machine.lifecycle.takeover import admit, take_over
+from stepwell.machine.model import commands as c
+from stepwell.machine.model import events as e
+from stepwell.machine.model.messages import ChildOutcome, Message, Signalled, Stop
+from stepwell.machine.model.moment import Moment
+from stepwell.machine.model.patches import difference
+from stepwell.machine.model.results import NodeResult
+from stepwell.machine.model.run import MailboxSignal, Run
+from stepwell.machine.step.barrier import commit_superstep, store
+from stepwell.machine.step.children import (
+    collect,
+    report_to_parent,
+    settle_detached,
+    start_children,
+)
+from stepwell.machine.step.routing import begin, conclude
+from stepwell.machine.step.waits import drop_unkept, end_waits, take_answer
 from stepwell.values.shape import Misfit
 from stepwell.values.text import same
 
 
 def decide(graph: Graph, run: Run, command: c.Command, now: int) -> Moment:
     """The moment that `command` makes of `run`. Raises a `StepwellError` to refuse it."""
-    if run.ending and not isinstance(command, c.Revive):
+    if run.ending and not isinstance(command, c.RetryRun):
         raise AlreadyTerminal(f"run {run.id!r} has ended: it is {run.ending}")
     draft = Draft(graph, run, now)
     match command:
@@ -37,14 +44,14 @@ def decide(graph: Graph, run: Run, command: c.Command, now: int) -> Moment:
             _start(draft, command)
         case c.Fork():
             fork(draft, command)
-        case c.Revive():
-            revive(draft, command)
+        case c.RetryRun():
+            retry_run(draft, command)
         case c.Answer():
             take_answer(draft, command)
         case c.Adopt():
             changes = difference(run.state, command.state)
             draft.emit(e.Adopted(graph.fingerprint, changes, command.upgraded))
-            note_fit(draft, None)
+            record_mismatch(draft, None)
         case _:
             _intervene(draft, command)
     if run.parent and draft.run.ending:
@@ -57,25 +64,25 @@ def _start(draft: Draft, start: c.Start) -> None:
         raise StartConflict(f"run {draft.run.id!r} has started already")
     graph = draft.graph
     origin = graph.name, graph.fingerprint, draft.now
-    draft.emit(e.Started(*origin, start.state, None, start.trace, start.terms))
-    _go_on(draft, {}, draft.now)
+    draft.emit(e.Started(*origin, start.state, None, start.trace, start.options))
+    _cross_and_resume(draft, {}, draft.now)
     if draft.run.closing:
-        wind_down(draft, ())
+        continue_ending(draft, ())
 
 
 def _advance(draft: Draft, advance: c.Advance) -> None:
     graph, draft.taken = draft.graph, advance.messages
-    objections = advance.objections
-    for visit, objection in objections.answers.items() if objections else ():
+    rejections = advance.rejections
+    for visit, objection in rejections.answers.items() if rejections else ():
         draft.emit(e.Reopened(visit, objection))
     for message in advance.messages:
         _receive(draft, message)
-        if objections and message.number in objections.messages:
-            draft.emit(e.Dropped(draft.run.last_signal, objections.messages[message.number]))
+        if rejections and message.number in rejections.messages:
+            draft.emit(e.Dropped(draft.run.last_signal, rejections.messages[message.number]))
         if draft.run.ending:
             return
-    if advance.mismatch or draft.run.hindrances:
-        note_fit(draft, advance.mismatch)
+    if advance.mismatch or draft.run.suspensions:
+        record_mismatch(draft, advance.mismatch)
     if draft.run.is_overdue(draft.now):
         expire(draft)
     if graph.unkept:
@@ -84,15 +91,17 @@ def _advance(draft: Draft, advance: c.Advance) -> None:
     if advance.inherited or advance.abandoned or graph.once or not advance.reports:
         take_over(draft, advance)
 
-    if draft.run.closing or draft.run.hindrances:
+    if draft.run.closing or draft.run.suspensions:
         store(draft, results)
     else:
         unseen = advance.left_behind
-        _go_on(draft, results, draft.now if unseen is None else min(draft.now, unseen - 1))
+        _cross_and_resume(
+            draft, results, draft.now if unseen is None else min(draft.now, unseen - 1)
+        )
     run = draft.run
     if run.closing:
-        wind_down(draft, advance.running)
-    if not run.ending and not run.hindrances:
+        continue_ending(draft, advance.running)
+    if not run.ending and not run.suspensions:
         if run.waits:
             start_children(draft)
         needs_leave = advance.staying and (graph.once or run.crashes)
@@ -103,7 +112,7 @@ def _advance(draft: Draft, advance: c.Advance) -> None:
 def _receive(draft: Draft, message: Message) -> None:
     match content := message.content:
         case Signalled():
-            signal = Sent(content.name, content.value, message.at, content.id)
+            signal = MailboxSignal(content.name, content.value, message.at, content.id)
             draft.emit(e.Received(draft.run.last_signal + 1, signal))
         case ChildOutcome():
             collect(draft, content, message.at)
@@ -111,11 +120,11 @@ def _receive(draft: Draft, message: Message) -> None:
             stop(draft, content)
 
 
-def _go_on(draft: Draft, results: dict[str, Result], until: int) -> None:
+def _cross_and_resume(draft: Draft, results: dict[str, NodeResult], until: int) -> None:
     """Cross the barrier if all results are in, and then end what waits can end by `until`."""
     try:
         if not draft.run.last_visit:
-            if (draft.run.terms.at or 0) > draft.now:
+            if (draft.run.options.at or 0) > draft.now:
                 return
             begin(draft)
         elif draft.run.visits and not commit_superstep(draft, results):
@@ -125,8 +134,8 @@ def _go_on(draft: Draft, results: dict[str, Result], until: int) -> None:
             settle_detached(draft)
             drop_unkept(draft)
         conclude(draft)
-    except Halt as halt:
-        fail(draft, halt)
+    except RunFailure as error:
+        fail(draft, error)
 
 
 def _intervene(draft: Draft, command: c.Suspend | c.Release | c.Resolve | c.Terminate) -> None:
@@ -155,7 +164,7 @@ def repeats_start(graph: Graph, first: e.Started, again: e.Started) -> bool:
     Fields that have been added since count with their defaults, and removed ones do not count.
     """
     state = again.state
-    if first.flow != graph.name or first.terms.origin != again.terms.origin:
+    if first.flow != graph.name or first.options.origin != again.options.origin:
         return False
     if same(first.state, state):
         return True

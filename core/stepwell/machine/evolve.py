@@ -9,10 +9,10 @@ from typing import Any, assert_never
 
 import attrs
 
-from stepwell.machine import debts
-from stepwell.machine import events as e
-from stepwell.machine.patches import patched
-from stepwell.machine.run import Ending, Progress, Run, Visit
+from stepwell.machine.model import events as e
+from stepwell.machine.model import undo_stack
+from stepwell.machine.model.patches import patched
+from stepwell.machine.model.run import Ending, Progress, Run, Visit
 
 _BLOCK = 256
 """Outcomes in each of `Progress.blocks`."""
@@ -59,7 +59,7 @@ def apply(run: Run, event: e.Event) -> None:
         case e.Started():
             run.flow, run.fingerprint, run.trace = event.flow, event.fingerprint, event.trace
             run.started_at, run.state, run.parent = event.at, event.state, event.parent
-            run.terms = event.terms
+            run.options = event.options
         case e.Completed():
             run.failure = None
             _end(run, "completed")
@@ -121,9 +121,9 @@ def apply(run: Run, event: e.Event) -> None:
             else:
                 _next_attempt(run, event.node, 0)
         case e.Owed():
-            debts.push(run, event.node, event.visit, patched(run.state, event.changes))
+            undo_stack.push(run, event.node, event.visit, patched(run.state, event.changes))
         case e.Excused():
-            debts.excuse(run, event.visit)
+            undo_stack.excuse(run, event.visit)
         case e.Failed() | e.Cancelled():
             run.closing = "failed" if isinstance(event, e.Failed) else "cancelled"
             run.failure = event.failure
@@ -131,12 +131,12 @@ def apply(run: Run, event: e.Event) -> None:
         case e.Withdrawn():
             _leave_superstep(run, event.node)
         case e.Undoing():
-            while not run.debts[-1].owed:
-                debts.pop(run)
+            while not run.pending_undos[-1].owed:
+                undo_stack.pop(run)
             run.visits[event.node] = Visit(event.node, event.visit, run.failure, event.undoes)
             run.last_visit = event.visit
         case e.Undone():
-            debts.pop(run)
+            undo_stack.pop(run)
             _leave_superstep(run, event.node)
         case e.Closed():
             _end(run, run.closing or "failed")
@@ -144,27 +144,27 @@ def apply(run: Run, event: e.Event) -> None:
             run.failure = event.failure
             _end(run, "cancelled")
         case e.Suspended():
-            if not run.hindrances:
-                run.status_before = "ready" if _had_work(run, event.hindrance.at) else "waiting"
-            kept = [found for found in run.hindrances if found.code != event.hindrance.code]
-            run.hindrances = (*kept, event.hindrance)
+            if not run.suspensions:
+                run.status_before = "ready" if _had_work(run, event.suspension.at) else "waiting"
+            kept = [found for found in run.suspensions if found.code != event.suspension.code]
+            run.suspensions = (*kept, event.suspension)
         case e.Released():
-            run.hindrances = tuple(h for h in run.hindrances if h.code not in event.codes)
+            run.suspensions = tuple(h for h in run.suspensions if h.code not in event.codes)
             if "worker_crashes" in event.codes:
                 run.crashes = min(run.crashes, _CRASHES_AFTER_RELEASE)
         case e.Crashed() | e.Abandoned():
-            for node in event.cut:
-                _update(run, node, cut=True)
-            run.on_trial = False
+            for node in event.interrupted:
+                _update(run, node, interrupted=True)
+            run.isolated = False
             if isinstance(event, e.Crashed):
-                run.crashes, run.last_heir = run.crashes + 1, event.heir
+                run.crashes, run.takeover_holder = run.crashes + 1, event.next_holder
         case e.Isolated():
-            run.on_trial = True
+            run.isolated = True
         case e.Adopted():
             run.fingerprint, run.adopted = event.fingerprint, True
             run.state = patched(run.state, event.changes)
             if event.upgraded:
-                run.outdated_debts = len(run.debts)
+                run.outdated_undos = len(run.pending_undos)
         case e.Forked() | e.Retried():
             state = patched(run.state, event.changes) if isinstance(event, e.Retried) else run.state
             run.__dict__ = copy(event.run).__dict__ | {"state": state, "revision": run.revision}
@@ -182,18 +182,18 @@ def _update(run: Run, node: str, **changes: Any) -> None:
 def _next_attempt(run: Run, node: str, at: int) -> None:
     attempt = run.visits[node].attempt + 1
     _update(run, node, attempt=attempt, retry_at=at, permit=None, stuck=None)
-    run.on_trial = False
+    run.isolated = False
 
 
 def _leave_superstep(run: Run, node: str) -> None:
     del run.visits[node]
     if not run.visits:
         run.steps += 1
-        run.crashes, run.on_trial = 0, False
+        run.crashes, run.isolated = 0, False
 
 
 def _end(run: Run, ending: Ending) -> None:
-    run.ending, run.closing, run.hindrances = ending, None, ()
+    run.ending, run.closing, run.suspensions = ending, None, ()
     run.visits, run.waits, run.detached = {}, {}, {}
 
 
@@ -202,7 +202,7 @@ def _had_work(run: Run, at: int) -> bool:
 
     It agrees with `wake_time`, but does not call it, since that may change and this may not.
     """
-    if not run.closing and run.terms.deadline is not None and run.terms.deadline <= at:
+    if not run.closing and run.options.deadline is not None and run.options.deadline <= at:
         return True
     if any(wait.startable for wait in run.waits.values()):
         return True
@@ -213,7 +213,7 @@ def _had_work(run: Run, at: int) -> bool:
         return min((visit.retry_at for visit in live), default=0) <= at
     if not run.waits:
         return (
-            not run.detached if run.closing else bool(run.last_visit) or (run.terms.at or 0) <= at
+            not run.detached if run.closing else bool(run.last_visit) or (run.options.at or 0) <= at
         )
     unread = {signal.name for signal in run.mailbox.values()}
     return any(

@@ -12,9 +12,9 @@ from collections.abc import Iterable
 import attrs
 
 from stepwell.graph.graph import Graph
-from stepwell.machine.events import Event, Retrying
+from stepwell.machine.model.events import Event, Retrying
+from stepwell.machine.model.run import Run
 from stepwell.machine.plan import due
-from stepwell.machine.run import Run
 from stepwell.values.text import canonical, same
 
 
@@ -28,7 +28,7 @@ class Gate:
 
 def needs_admission(graph: Graph, run: Run, now: int) -> bool:
     """Whether the run has nodes due that its limits could hold back."""
-    return bool(graph.limits and not run.hindrances and due(run, now))
+    return bool(graph.limits and not run.suspensions and due(run, now))
 
 
 def gates(graph: Graph, run: Run) -> list[Gate]:

@@ -3,7 +3,7 @@
 import attrs
 
 from stepwell.graph.graph import Graph
-from stepwell.machine.run import Run, Visit
+from stepwell.machine.model.run import Run, Visit
 
 
 @attrs.define
@@ -22,7 +22,7 @@ def plan(graph: Graph, run: Run, now: int, holder: int = 0) -> list[Task]:
     """The attempts that are due. One stays in the plan until a moment records its result."""
     if run.fingerprint != graph.fingerprint:
         return []
-    held_back = run.hindrances or run.needs_isolation
+    held_back = run.suspensions or run.needs_isolation
     tasks = []
     for visit in due(run, now):
         # Once its permit has committed, an effect has as good as begun.

@@ -6,7 +6,7 @@ from zoneinfo import ZoneInfo
 
 import attrs
 
-from stepwell.machine.run import Terms
+from stepwell.machine.model.run import StartOptions
 from stepwell.times import SECOND, at_offset, instant, offset_at, to_datetime
 from stepwell.values.shape import Json
 
@@ -111,9 +111,9 @@ class Schedule:
     def run_id(self, tick: int) -> str:
         return f"{self.name}@{to_datetime(tick).isoformat().removesuffix('+00:00')}Z"
 
-    def terms(self, tick: int, now: int) -> Terms:
+    def options(self, tick: int, now: int) -> StartOptions:
         deadline = None if self.deadline is None else now + self.deadline
-        return Terms({**self.labels, "schedule": self.name}, self.priority, tick, deadline)
+        return StartOptions({**self.labels, "schedule": self.name}, self.priority, tick, deadline)
 
 
 def replace(old: Schedule | None, new: Schedule, now: int) -> Schedule:

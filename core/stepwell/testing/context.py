@@ -5,12 +5,12 @@ from typing import Any
 
 import attrs
 
+from stepwell.client.clients import DEFAULT_SCOPE
 from stepwell.errors import Failure
+from stepwell.execution.context import Context
+from stepwell.execution.items import stored_item
 from stepwell.machine import Run, Task
-from stepwell.machine.run import Visit
-from stepwell.runtime.client import DEFAULT_SCOPE
-from stepwell.runtime.context import Context
-from stepwell.runtime.items import stored_item
+from stepwell.machine.model.run import Visit
 from stepwell.times import instant
 from stepwell.values.containers import ANY
 from stepwell.values.shape import Shape

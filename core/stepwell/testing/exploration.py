@@ -6,12 +6,12 @@ import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from stepwell.client.handles import Handle
 from stepwell.errors import InvalidArgument, printable
 from stepwell.graph.flow import Definition, programs
 from stepwell.graph.parts import Signal
 from stepwell.graph.refs import field_name
 from stepwell.limits import check_count
-from stepwell.runtime.handles import Handle
 from stepwell.testing.runner import Runner
 
 if TYPE_CHECKING:

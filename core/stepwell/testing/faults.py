@@ -6,15 +6,15 @@ from typing import Any, Literal
 import attrs
 
 from stepwell.errors import Fail, InvalidArgument
+from stepwell.execution.results import failed
 from stepwell.graph.compiler import Program
 from stepwell.graph.flow import Definition
 from stepwell.graph.graph import ERROR
 from stepwell.graph.parts import Body
-from stepwell.machine.commands import Report
-from stepwell.machine.results import Result
-from stepwell.machine.run import Visit
-from stepwell.runtime.results import failed
-from stepwell.testing.kept import Kept
+from stepwell.machine.model.commands import AttemptReport
+from stepwell.machine.model.results import NodeResult
+from stepwell.machine.model.run import Visit
+from stepwell.testing.records import MemoryRun
 
 When = Literal["before", "after"]
 NodeGiven = str | Callable[..., Any]
@@ -55,22 +55,22 @@ class Faults:
     def failing_body(self, node: str) -> Body | None:
         return Body(_refuse, False, False) if _take(self.failures, node) else None
 
-    def heard(self, kept: Kept, report: Report) -> Report:
+    def heard(self, record: MemoryRun, report: AttemptReport) -> AttemptReport:
         """The report, or a failure in its place if its result is to be lost."""
         visit = report.visit
         may_lose = not report.result.failure and visit.undoes is None
         if not (may_lose and _take(self.lost_results, visit.node)):
             return report
-        kept.unheard[visit.number] = report.result
+        record.unheard[visit.number] = report.result
         error = ConnectionResetError("the test had its result lost")
-        return Report(visit, failed(visit.node, error))
+        return AttemptReport(visit, failed(visit.node, error))
 
 
-def truth(kept: Kept, visit: Visit) -> Result | None:
+def truth(record: MemoryRun, visit: Visit) -> NodeResult | None:
     """What really became of a stuck once-effect. None if it never began."""
-    result = kept.unheard.pop(visit.number, None)
+    result = record.unheard.pop(visit.number, None)
     if result is None and visit.stuck and visit.stuck.code != "effect_unknown":
-        return Result(ERROR, failure=visit.stuck)  # It raised by itself.
+        return NodeResult(ERROR, failure=visit.stuck)  # It raised by itself.
     return result
 
 

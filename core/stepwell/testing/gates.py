@@ -10,7 +10,7 @@ import attrs
 from stepwell.graph.graph import Graph
 from stepwell.limits import MAX_CAPACITY
 from stepwell.machine.gates import Gate, capacities
-from stepwell.testing.kept import Kept
+from stepwell.testing.records import MemoryRun
 
 
 @attrs.define
@@ -18,42 +18,42 @@ class _Count:
     flow: str
     gate: Gate
     taken: int = 0
-    lines: dict[str, list[tuple[int, int, int, Kept]]] = attrs.Factory(dict)
+    lines: dict[str, list[tuple[int, int, int, MemoryRun]]] = attrs.Factory(dict)
     """By scope, in the order of their turns."""
 
 
 class Gates:
     def __init__(
-        self, wake: Callable[[Kept], None], later: Callable[[int, Callable[[], None]], None]
+        self, wake: Callable[[MemoryRun], None], later: Callable[[int, Callable[[], None]], None]
     ) -> None:
         self._wake, self._later = wake, later
         self._counts: dict[str, _Count] = {}
         self._arrivals = itertools.count()
 
-    def admit(self, kept: Kept, flow: str, gates: Sequence[Gate], now: int) -> bool:
-        for id in kept.tickets.keys() - {gate.id for gate in gates}:
-            self._give_back(kept, id)
+    def admit(self, record: MemoryRun, flow: str, gates: Sequence[Gate], now: int) -> bool:
+        for id in record.tickets.keys() - {gate.id for gate in gates}:
+            self._give_back(record, id)
         for place, gate in enumerate(gates):
             count = self._counts.setdefault(gate.id, _Count(flow, gate))
-            if gate.id not in kept.tickets:
-                kept.tickets[gate.id] = False
-                rank = -kept.run.terms.priority, kept.run.started_at, next(self._arrivals)
-                heapq.heappush(count.lines.setdefault(kept.run.scope, []), (*rank, kept))
+            if gate.id not in record.tickets:
+                record.tickets[gate.id] = False
+                rank = -record.run.options.priority, record.run.started_at, next(self._arrivals)
+                heapq.heappush(count.lines.setdefault(record.run.scope, []), (*rank, record))
                 self._serve(count)
-            if not kept.tickets[gate.id]:
-                for id in kept.tickets.keys() & {later.id for later in gates[place + 1 :]}:
-                    self._give_back(kept, id)
+            if not record.tickets[gate.id]:
+                for id in record.tickets.keys() & {later.id for later in gates[place + 1 :]}:
+                    self._give_back(record, id)
                 return False
         for gate in gates:
             if gate.period is not None:
-                del kept.tickets[gate.id]
+                del record.tickets[gate.id]
                 self._later(now + gate.period, functools.partial(self._free, gate.id))
         return True
 
-    def leave(self, kept: Kept) -> None:
-        kept.admitted = False
-        for id in list(kept.tickets):
-            self._give_back(kept, id)
+    def leave(self, record: MemoryRun) -> None:
+        record.admitted = False
+        for id in list(record.tickets):
+            self._give_back(record, id)
 
     def change_rules(self, graphs: Iterable[Graph]) -> None:
         rules = capacities(graphs)
@@ -63,8 +63,8 @@ class Gates:
                 count.gate = attrs.evolve(count.gate, capacity=capacity)
                 self._serve(count)
 
-    def _give_back(self, kept: Kept, id: str) -> None:
-        if kept.tickets.pop(id):
+    def _give_back(self, record: MemoryRun, id: str) -> None:
+        if record.tickets.pop(id):
             self._free(id)
 
     def _free(self, id: str) -> None:
@@ -74,10 +74,10 @@ class Gates:
     def _serve(self, count: _Count) -> None:
         while count.lines and count.taken < count.gate.capacity:
             line = count.lines.pop(scope := next(iter(count.lines)))
-            kept = heapq.heappop(line)[-1]
+            record = heapq.heappop(line)[-1]
             if line:
                 count.lines[scope] = line
-            if kept.tickets.get(count.gate.id) is False:
-                kept.tickets[count.gate.id] = True
+            if record.tickets.get(count.gate.id) is False:
+                record.tickets[count.gate.id] = True
                 count.taken += 1
-                self._wake(kept)
+                self._wake(record)

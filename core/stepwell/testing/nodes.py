@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from stepwell.errors import InvalidArgument
+from stepwell.execution.attempt import Attempt
+from stepwell.execution.threads import Threads
 from stepwell.graph.activity import Activity, stand_in
 from stepwell.graph.compiler import Program
 from stepwell.graph.flow import Flow
 from stepwell.graph.parts import Body, Node, identity
-from stepwell.machine.commands import Report
-from stepwell.runtime.attempt import Attempt
-from stepwell.runtime.threads import Threads
+from stepwell.machine.model.commands import AttemptReport
 
 # Others, such as KeyboardInterrupt and pytest's own, are meant for the test.
 _NODE_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
@@ -68,19 +68,19 @@ class Caller:
         self.threads = Threads()
         weakref.finalize(self, self.threads.close)
 
-    def attempt(self, attempts: list[Attempt]) -> list[Report]:
-        reports: list[Report] = []
-        later: list[Awaitable[Report]] = []
+    def attempt(self, attempts: list[Attempt]) -> list[AttemptReport]:
+        reports: list[AttemptReport] = []
+        later: list[Awaitable[AttemptReport]] = []
         for attempt in attempts:
             if attempt.timeout is not None:
                 later.append(attempt.run())
-            elif isinstance(called := attempt.call(_NODE_ERRORS), Report):
+            elif isinstance(called := attempt.call(_NODE_ERRORS), AttemptReport):
                 reports.append(called)
             else:
                 later.append(attempt.finish(called, _NODE_ERRORS))
         return reports + self._complete(_gather(later)) if later else reports
 
-    def _complete(self, work: Coroutine[Any, Any, list[Report]]) -> list[Report]:
+    def _complete(self, work: Coroutine[Any, Any, list[AttemptReport]]) -> list[AttemptReport]:
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
             weakref.finalize(self, self._loop.close)
@@ -98,7 +98,7 @@ class Caller:
             return thread.submit(run, self._loop.run_until_complete, work).result()
 
 
-async def _gather(attempts: list[Awaitable[Report]]) -> list[Report]:
+async def _gather(attempts: list[Awaitable[AttemptReport]]) -> list[AttemptReport]:
     if len(attempts) == 1:
         return [await attempts[0]]
     return await asyncio.gather(*attempts)

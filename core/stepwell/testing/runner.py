@@ -7,19 +7,19 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, TypeVar
 
+from stepwell.client.clients import DEFAULT_SCOPE, BlockingClient, O, S
+from stepwell.client.handles import Handle
+from stepwell.client.ops import Op
 from stepwell.errors import InvalidArgument, RunFailed
 from stepwell.format.exports import load_export
 from stepwell.graph.flow import Definition, name_of, programs
 from stepwell.limits import check_count
 from stepwell.machine import Moment
-from stepwell.runtime.client import DEFAULT_SCOPE, BlockingClient, O, S
-from stepwell.runtime.handles import Handle
-from stepwell.runtime.ops import Op
 from stepwell.testing.context import DEFAULT_NOW
-from stepwell.testing.engine import Engine
 from stepwell.testing.faults import NodeGiven, node_name
-from stepwell.testing.memory import MemoryStore
 from stepwell.testing.restoring import restore
+from stepwell.testing.store import MemoryStore
+from stepwell.testing.worker import MemoryWorker
 from stepwell.times import Duration, instant, span, to_datetime
 
 T = TypeVar("T")
@@ -46,37 +46,37 @@ class Runner(BlockingClient):
     ) -> None:
         if not isinstance(stubs, Mapping | None):
             raise InvalidArgument("stubs= takes a dict, from what to replace to a function")
-        self._engine = Engine(programs(flows), stubs or {}, resources, instant("now", now))
+        self._worker = MemoryWorker(programs(flows), stubs or {}, resources, instant("now", now))
         self._auto = auto
-        super().__init__(MemoryStore(self._engine), self._perform, scope)
+        super().__init__(MemoryStore(self._worker), self._perform, scope)
 
     @property
     def now(self) -> datetime:
         """The virtual time."""
-        return to_datetime(self._engine.clock)
+        return to_datetime(self._worker.clock)
 
     def advance(self, time: Duration | datetime = 0) -> None:
         """Move the virtual time by a duration, or to a datetime, running all that falls due."""
-        engine = self._engine
+        worker = self._worker
         is_time = isinstance(time, datetime)
-        until = instant("time", time) if is_time else engine.clock + span("time", time)  # type: ignore[arg-type]
-        if until < engine.clock:
+        until = instant("time", time) if is_time else worker.clock + span("time", time)  # type: ignore[arg-type]
+        if until < worker.clock:
             raise InvalidArgument(f"time cannot go back from {self.now} by advance({time!r})")
-        while engine.step(until):
+        while worker.step(until):
             pass
-        engine.clock = until
+        worker.clock = until
 
     def step(self, *, until: NodeGiven | None = None) -> Moment | None:
         """Commit one moment of the run that is first in line, and return a copy, or else None.
 
         With `until`, go on up to the moment that has a result of that node or activity.
         """
-        engine = self._engine
-        node = None if until is None else node_name(engine.programs.values(), until)
+        worker = self._worker
+        node = None if until is None else node_name(worker.programs.values(), until)
         while (
-            (moment := engine.step(engine.clock))
+            (moment := worker.step(worker.clock))
             and node
-            and not (moment.events and node in engine.reported)
+            and not (moment.events and node in worker.reported)
         ):
             pass
         return copy.deepcopy(moment)
@@ -89,15 +89,15 @@ class Runner(BlockingClient):
         That is the next with a result of this node or activity, or for a number n the worker's nth
         from now. Before it, the nodes have run and their results are lost.
         """
-        engine, commit = self._engine, after if before is None else before
+        worker, commit = self._worker, after if before is None else before
         if commit is None or (before is not None and after is not None):
             raise InvalidArgument("crash takes exactly one of before= and after=")
-        engine.faults.crashes.append(
+        worker.faults.crashes.append(
             (
                 "after" if before is None else "before",
-                engine.commits + check_count("a commit's number", commit)
+                worker.commits + check_count("a commit's number", commit)
                 if isinstance(commit, int)
-                else node_name(engine.programs.values(), commit),
+                else node_name(worker.programs.values(), commit),
             )
         )
 
@@ -106,19 +106,19 @@ class Runner(BlockingClient):
 
         With `after` it runs and then raises `ConnectionResetError`, as if a reply were lost.
         """
-        faults, name = self._engine.faults, node_name(self._engine.programs.values(), node)
+        faults, name = self._worker.faults, node_name(self._worker.programs.values(), node)
         (faults.lost_results if after else faults.failures).append(name)
 
     def resolve_effects(self) -> int:
         """Resolve every unknown effect as one who knows the truth would. Returns how many."""
-        count = self._engine.resolve_effects()
+        count = self._worker.resolve_effects()
         if self._auto:
             self.advance()
         return count
 
     def restart(self, flows: Sequence[Definition[Any, Any]] | None = None) -> None:
         """Forget all but the stored histories, as a new process would. With `flows`, a deploy."""
-        self._engine.restart(None if flows is None else programs(flows))
+        self._worker.restart(None if flows is None else programs(flows))
         if self._auto:
             self.advance()
 
@@ -137,7 +137,7 @@ class Runner(BlockingClient):
         text = Path(export).read_bytes() if isinstance(export, os.PathLike) else export
         if not isinstance(text, str | bytes):
             raise InvalidArgument(f"load takes the text of run.export(), or its Path, not {text!r}")
-        run = restore(self._engine, load_export(text), revision, name_of(flow))
+        run = restore(self._worker, load_export(text), revision, name_of(flow))
         if self._auto:
             self.advance()
         return self.scoped(run.scope).run(flow, run.id)
@@ -149,11 +149,11 @@ class Runner(BlockingClient):
             return stop.value  # type: ignore[no-any-return]
         except RunFailed as failed:
             # With the exception itself, a test runner shows the node's source and locals.
-            if cause := self._engine.cause(failed):
+            if cause := self._worker.cause(failed):
                 failed.__cause__, failed.__notes__ = cause, []
             raise
         finally:
             # A node may call the runner; its own superstep must end first.
-            if self._auto and not self._engine.stepping:
+            if self._auto and not self._worker.stepping:
                 self.advance()
         raise AssertionError("the in-process store has no queries")

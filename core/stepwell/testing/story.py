@@ -7,11 +7,11 @@ from typing import Any
 import attrs
 from hypothesis import strategies as st
 
+from stepwell.client.handles import Handle
 from stepwell.graph.compiler import Program
 from stepwell.machine import Run
-from stepwell.machine.run import SUSPEND_AFTER
-from stepwell.machine.waits import is_over
-from stepwell.runtime.handles import Handle
+from stepwell.machine.model.run import SUSPEND_AFTER
+from stepwell.machine.step.waits import is_over
 from stepwell.testing.runner import Runner
 from stepwell.testing.strategies import stored_values
 from stepwell.times import to_datetime
@@ -43,14 +43,14 @@ class Story:
         values: Mapping[str, st.SearchStrategy[Any]],
     ) -> None:
         self.lines: list[Line] = []
-        self._runner, self._engine, self._draw = runner, runner._engine, draw
+        self._runner, self._worker, self._draw = runner, runner._worker, draw
         self._faults, self._values = faults, values
         self._crashes = 0
         self._sent: list[tuple[Run, str, tuple[Json, ...], str]] = []
 
     def begin(self, program: Program, inputs: st.SearchStrategy[Any] | None) -> None:
         graph = program.graph
-        shape = program.state if graph.input is None else program.fields[graph.input].shape
+        shape = graph.kind.input_shape(program.state)
         input = self._draw(stored_values(shape, inputs))
         self._do(f"{graph.name!r} starts with {input!r}", "start", graph.name, input, id=RUN_ID)
 
@@ -66,14 +66,14 @@ class Story:
             awaited = [*self._answers(), *self._signals(awaited=True)]
             if awaited:
                 awaited[0]()
-            elif (time := self._engine.next_timer()) is not None:
+            elif (time := self._worker.next_timer()) is not None:
                 self._pass_time(time)
             else:
                 return
         self._settle()
 
     def _choices(self) -> Iterator[list[Callable[[], object]]]:
-        programs, faults = self._engine.programs.values(), self._faults
+        programs, faults = self._worker.programs.values(), self._faults
         nodes = sorted({node for program in programs for node in program.nodes})
         repeatable = sorted({n for p in programs for n in [*p.graph.retries, *p.graph.once]})
 
@@ -95,15 +95,15 @@ class Story:
         if "signal" in faults:
             repeats = [functools.partial(self._send, *sent, " again") for sent in self._sent]
             groups += [self._signals(awaited=False), repeats]
-        if "timeout" in faults and (time := self._engine.next_timer()) is not None:
+        if "timeout" in faults and (time := self._worker.next_timer()) is not None:
             groups.append([functools.partial(self._pass_time, time)])
         yield from filter(None, groups)
 
     def _root(self) -> Run:
-        return self._engine.runs[self._runner.scope, RUN_ID].run
+        return self._worker.runs[self._runner.scope, RUN_ID].run
 
     def _unfinished(self) -> list[Run]:
-        return [kept.run for kept in self._engine.runs.values() if not kept.run.ending]
+        return [record.run for record in self._worker.runs.values() if not record.run.ending]
 
     def _do(self, words: str, method: str, *args: Any, **kwargs: Any) -> Any:
         self.lines.append(Line(words, f"runner.{_call(method, args, kwargs)}"))
@@ -124,9 +124,9 @@ class Story:
 
     def _settle(self) -> None:
         while True:
-            if self._engine.has_due:
+            if self._worker.has_due:
                 self._do("it goes on as far as it can", "advance")
-            if not any(run.hindrance("effect_unknown") for run in self._unfinished()):
+            if not any(run.suspension("effect_unknown") for run in self._unfinished()):
                 return
             self._do("an operator finds out what became of the effect", "resolve_effects")
 
@@ -146,7 +146,7 @@ class Story:
         self._do(f"{pause} passes", "advance", pause.total_seconds())
 
     def _value(self, run: Run, name: str, field: str) -> Json:
-        shape = self._engine.programs[run.fingerprint].fields[field].write
+        shape = self._worker.programs[run.fingerprint].fields[field].write
         return self._draw(stored_values(shape, self._values.get(name)))
 
     def _answers(self) -> list[Callable[[], None]]:
@@ -158,11 +158,11 @@ class Story:
             functools.partial(answer, run, wait.question.id or "", wait.question.field)
             for run in self._unfinished()
             # A run with mail, or with a timer that has run out, may have closed it already.
-            if not self._engine.runs[run.scope, run.id].inbox
+            if not self._worker.runs[run.scope, run.id].inbox
             for wait in run.waits.values()
             if wait.question
             and not wait.answer
-            and not is_over(self._engine.graphs[run.fingerprint], run, wait, self._engine.clock)
+            and not is_over(self._worker.graphs[run.fingerprint], run, wait, self._worker.clock)
         ]
 
     def _signals(self, *, awaited: bool) -> list[Callable[[], None]]:
@@ -174,7 +174,7 @@ class Story:
         return [
             functools.partial(send, run, name, field)
             for run in self._unfinished()
-            for name, field in self._engine.graphs[run.fingerprint].signals.items()
+            for name, field in self._worker.graphs[run.fingerprint].signals.items()
             if not awaited or any(name in wait.signals for wait in run.waits.values())
         ]
 

@@ -2,11 +2,11 @@
 
 import attrs
 
-from stepwell.runtime.ops import Op
+from stepwell.client.ops import Op
 from stepwell_postgres import sql
 from stepwell_postgres.errors import SchemaAltered, SchemaMissing, SchemaOutdated, SchemaTooNew
-from stepwell_postgres.io.requests import Query
 from stepwell_postgres.schema.files import Migration, migrations
+from stepwell_postgres.transport.requests import Query
 
 # A schema's objects, each with a digest of what a dump and restore keeps, on any version.
 OBJECTS = """

@@ -12,12 +12,12 @@ import psycopg
 
 from stepwell.errors import InvalidArgument
 from stepwell_postgres.errors import WorkersRunning
-from stepwell_postgres.io.address import CONNECT, DEFAULT_SCHEMA, Address
-from stepwell_postgres.io.refusals import reaching
-from stepwell_postgres.io.requests import Query, call, perform
 from stepwell_postgres.schema.files import Migration, migrations
 from stepwell_postgres.schema.ledger import Changes, read_pending
 from stepwell_postgres.schema.scripts import LOCK, SHORT_WAITS, script
+from stepwell_postgres.transport.address import CONNECT, DEFAULT_SCHEMA, Address
+from stepwell_postgres.transport.refusals import reaching
+from stepwell_postgres.transport.requests import Query, call, perform
 
 log = logging.getLogger("stepwell")
 

@@ -3,9 +3,9 @@
 import psycopg
 
 from stepwell_postgres import sql
-from stepwell_postgres.io.address import APPLICATION, Address
 from stepwell_postgres.schema.files import Migration
 from stepwell_postgres.schema.ledger import OBJECTS, Changes
+from stepwell_postgres.transport.address import APPLICATION, Address
 
 LOCK = f"select pg_advisory_xact_lock({0x5374657077656C6C})"
 """Whoever changes a schema holds it."""

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Callable, Collection
 
 from stepwell.errors import InvalidValue
+from stepwell.execution.attempt import Attempt
+from stepwell.execution.results import failed
+from stepwell.execution.telemetry import Telemetry
 from stepwell.machine import Run
-from stepwell.machine.commands import Report
-from stepwell.runtime.attempt import Attempt
-from stepwell.runtime.results import failed
-from stepwell.runtime.telemetry import Telemetry
+from stepwell.machine.model.commands import AttemptReport
 
 
 class Attempts:
@@ -18,7 +18,7 @@ class Attempts:
         self._loop = asyncio.get_running_loop()
         # With its task, which the event loop holds only weakly.
         self._by_node: dict[str, tuple[Attempt, asyncio.Task[None]]] = {}
-        self.reports: list[Report] = []
+        self.reports: list[AttemptReport] = []
         self.abandoned: set[str] = set()
 
     def __bool__(self) -> bool:
@@ -72,7 +72,7 @@ class Attempts:
         refusal, reports = InvalidValue(f"the database refused its result: {cause}"), self.reports
         blamed = [n for n in range(count) if not reports[n].result.failure]
         for n in [n for n in blamed if reports[n].result.size] or blamed:
-            reports[n] = Report(reports[n].visit, failed(reports[n].visit.node, refusal))
+            reports[n] = AttemptReport(reports[n].visit, failed(reports[n].visit.node, refusal))
         return bool(blamed)
 
     def interrupt_for_cancel(self, run: Run) -> None:

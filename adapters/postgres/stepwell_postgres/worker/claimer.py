@@ -8,11 +8,11 @@ from collections.abc import Callable, Collection
 from stepwell.format import NEWEST
 from stepwell.times import SECOND
 from stepwell.values.text import dumps
-from stepwell_postgres import hints
-from stepwell_postgres.identity import Identity
-from stepwell_postgres.io.driver import AsyncDriver
-from stepwell_postgres.io.requests import array, call
-from stepwell_postgres.worker.claim import Claim, Claimed
+from stepwell_postgres.store import hints
+from stepwell_postgres.store.identity import Identity
+from stepwell_postgres.transport.pools import AsyncTransport
+from stepwell_postgres.transport.requests import array, call
+from stepwell_postgres.worker.held_run import Claim, Claimed
 from stepwell_postgres.worker.options import Options
 
 _MOST_AT_ONCE = 500
@@ -22,7 +22,7 @@ class Claimer:
     def __init__(
         self,
         options: Options,
-        driver: AsyncDriver,
+        transport: AsyncTransport,
         identity: Identity,
         worker: int,
         held: Collection[Claim],
@@ -34,7 +34,7 @@ class Claimer:
         """The `limited` flows may have tickets. `share` tells other workers that runs are due."""
         self._limited, self._share = dumps(sorted(limited)) if limited else None, share
         self._last_scope = ""
-        self._options, self._driver, self._identity = options, driver, identity
+        self._options, self._transport, self._identity = options, transport, identity
         self._worker, self._held, self._hold, self._hint = worker, held, hold, hint
         self._turn = asyncio.Lock()
         self._fingerprints = array(options.programs)
@@ -98,7 +98,7 @@ class Claimer:
         limit = min(self.room, _MOST_AT_ONCE)
         arguments: tuple[object, ...] = self._fingerprints, options.lease_micros, limit, own
         arguments += self._last_scope, self._limited, sweep, examiner, NEWEST
-        [[reply]] = await self._driver.reply_to(
+        [[reply]] = await self._transport.reply_to(
             call("claim_runs", self._identity.epoch, *arguments)
         )
         now, runs, next_due = reply["now"], reply["runs"], reply["due"]

@@ -10,29 +10,30 @@ import time
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
+from stepwell.client.observers import ObserverThread
+from stepwell.client.store import Header
+from stepwell.execution.threads import Threads
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
 from stepwell.graph.parts import Body
 from stepwell.machine import Moment, Task
-from stepwell.machine.commands import Report
 from stepwell.machine.gates import capacities
-from stepwell.runtime.observers import ObserverThread
-from stepwell.runtime.store import Header
-from stepwell.runtime.threads import Threads
+from stepwell.machine.model.commands import AttemptReport
 from stepwell.times import SECOND
 from stepwell.values.text import dumps
-from stepwell_postgres import hints, sql
-from stepwell_postgres.commits import Entry
-from stepwell_postgres.identity import identify, new_token
-from stepwell_postgres.io.driver import AsyncDriver
-from stepwell_postgres.io.listener import Listener
-from stepwell_postgres.io.loop_thread import end_tasks
-from stepwell_postgres.io.requests import Query, call
-from stepwell_postgres.store import PostgresStore, Sighting, register
-from stepwell_postgres.worker import collector, committer
-from stepwell_postgres.worker.chores import Chores
-from stepwell_postgres.worker.claim import Claim, Claimed
+from stepwell_postgres import sql
+from stepwell_postgres.store import hints
+from stepwell_postgres.store.commits import Entry
+from stepwell_postgres.store.identity import identify, new_token
+from stepwell_postgres.store.runs import PostgresStore, RunRow, register
+from stepwell_postgres.transport.listener import Listener
+from stepwell_postgres.transport.loop_thread import end_tasks
+from stepwell_postgres.transport.pools import AsyncTransport
+from stepwell_postgres.transport.requests import Query, call
+from stepwell_postgres.worker import batches, collector
+from stepwell_postgres.worker.after_commit import AfterCommit
 from stepwell_postgres.worker.claimer import Claimer
+from stepwell_postgres.worker.held_run import Claim, Claimed
 from stepwell_postgres.worker.isolation import Isolation
 from stepwell_postgres.worker.options import Options
 from stepwell_postgres.worker.parked import ParkedRuns
@@ -58,7 +59,7 @@ class Engine:
         self._options, self._on_failure, self._by_hand = options, on_failure, by_hand
         patience = 10 if by_hand else None
         silence = max(options.lease, 5)
-        self._driver = AsyncDriver(options.address, options.connections, patience, silence)
+        self._transport = AsyncTransport(options.address, options.connections, patience, silence)
         self._threads = Threads()
         self.submit: Callable[[Callable[[], object]], object] = (
             options.executor.submit if options.executor else self._threads.submit
@@ -68,10 +69,10 @@ class Engine:
         self._held: set[Claim] = set()
         self._by_key: dict[str, Claim] = {}
         self._idle = asyncio.Event()
-        self._loads, self._commits = committer.Queue(), committer.Queue()
+        self._loads, self._commits = batches.Queue(), batches.Queue()
         self.load: Callable[[Claim], None] = self._loads.add
         self.commit: Callable[[Claim], None] = self._commits.add
-        self._gates = committer.Queue()
+        self._gates = batches.Queue()
         self.gate: Callable[[Claim], None] = self._gates.add
         self._due_hints = {hints.due(fingerprint) for fingerprint in options.programs} | {
             hints.ANY_DUE
@@ -87,59 +88,59 @@ class Engine:
         self._cleanup = contextlib.ExitStack()
 
     async def open(self) -> None:
-        options, driver = self._options, self._driver
+        options, transport = self._options, self._transport
         store = PostgresStore()
-        store.identity = identity = await driver.first_contact(
+        store.identity = identity = await transport.first_contact(
             identify(options.address.schema, options.store)
         )
         self.time = identity.clock.now
         name, fingerprints = f"{socket.gethostname()}:{os.getpid()}", dumps(list(options.programs))
         try:
             for program in self.programs:
-                await driver.reply_to(register(program.graph, serving=True))
+                await transport.reply_to(register(program.graph, serving=True))
             arguments = self._id, name, fingerprints, options.lease_micros, sql.version()
-            await driver.reply_to(call("register_worker", identity.epoch, *arguments))
+            await transport.reply_to(call("register_worker", identity.epoch, *arguments))
             rules = capacities(program.graph for program in self.programs)
-            gated = await driver.reply_to(call("change_gates", identity.epoch, dumps(rules)))
+            gated = await transport.reply_to(call("change_gates", identity.epoch, dumps(rules)))
             if options.retention:
-                await check_may_prune(driver)
+                await check_may_prune(transport)
         except BaseException:
-            await driver.close()
+            await transport.close()
             raise
         held = self._held
         self._cleanup.enter_context(collector.relaxed())
         self._observers = [ObserverThread(observer) for observer in options.observers]
         self._limited = {flow for flow in rules if rules[flow]} | {flow for (flow,) in gated}
         self._claimer = Claimer(
-            *(options, driver, identity, self._id, held),
+            *(options, transport, identity, self._id, held),
             self._hold,
             self._hint,
             self._limited,
             self._share,
         )
         look = functools.partial(self._claimer.due_in, 0)
-        self._scheduler = Scheduler(options, driver, store, look)
+        self._scheduler = Scheduler(options, transport, store, look)
         self._renewer = Renewer(options, identity, self._id, held)
-        self._chores = Chores(driver, identity, self._spawn)
+        self._after_commit = AfterCommit(transport, identity, self._spawn)
         isolation = Isolation(held, self._claimer, min(options.lease, 5))
-        self.isolate, self.keep_evidence = isolation.add, self._chores.keep_evidence
+        self.isolate, self.keep_evidence = isolation.add, self._after_commit.keep_evidence
         self._spawn(isolation.serve())
-        self._spawn(committer.serve_loads(self._loads, driver, store))
-        self._spawn(committer.serve_gates(self._gates, driver, store, look))
-        for _ in range(committer.LANES):
-            lane = committer.serve_commits(
-                self._commits, held, self._callees, driver, store, options
+        self._spawn(batches.serve_loads(self._loads, transport, store))
+        self._spawn(batches.serve_gates(self._gates, transport, store, look))
+        for _ in range(batches.LANES):
+            lane = batches.serve_commits(
+                self._commits, held, self._callees, transport, store, options
             )
             self._spawn(lane)
         if not self._by_hand:
             self._claiming = self._spawn(self._claimer.serve())
             self._spawn(self._scheduler.serve())
             if options.retention:
-                self._spawn(keep_pruning(options.retention, driver, identity))
+                self._spawn(keep_pruning(options.retention, transport, identity))
             self._listener = Listener(
                 options.listen, options.address.conninfo, identity.channel, options.poll, self._hear
             )
-            self._chores.sender = self._listener.hear_nearby
+            self._after_commit.sender = self._listener.hear_locally
 
     async def step(self) -> int:
         await self._scheduler.start_due()
@@ -175,7 +176,7 @@ class Engine:
 
     async def _leave(self) -> None:
         delete = "delete from {schema}.workers where id = %s returning id"
-        await self._driver.reply_to(Query(delete, (self._id,), best_effort=True))
+        await self._transport.reply_to(Query(delete, (self._id,), best_effort=True))
 
     async def _drain(self, deadline: float, *tasks: asyncio.Task[None]) -> None:
         with contextlib.suppress(TimeoutError):
@@ -183,8 +184,8 @@ class Engine:
                 if self._claiming:
                     await asyncio.wait([self._claiming])
                 await self._until_idle()
-                self._chores.flush()
-                for task in filter(None, [self._chores.task, *tasks]):
+                self._after_commit.flush()
+                for task in filter(None, [self._after_commit.task, *tasks]):
                     await asyncio.wait([task])
 
     async def _until_idle(self) -> None:
@@ -193,13 +194,13 @@ class Engine:
             await self._idle.wait()
 
     async def _shut_down(self) -> None:
-        self._chores.closed = True
+        self._after_commit.closed = True
         self._drop_all()
         self._renewer.close()
         self._threads.close()
         self._cleanup.close()
         tasks, self._tasks = self._tasks, set()
-        await self._driver.close()
+        await self._transport.close()
         if self._listener:
             await self._listener.close()
         await end_tasks(tasks)
@@ -251,7 +252,7 @@ class Engine:
                 self._claimer.sweep_soon()
 
     def _share(self) -> None:
-        self._chores.announce(hints.ANY_DUE)
+        self._after_commit.announce(hints.ANY_DUE)
 
     def _hint(self, key: str) -> bool:
         if claim := self._by_key.get(key):
@@ -284,24 +285,24 @@ class Engine:
             self._stored.add(program.graph.fingerprint)
         return program
 
-    def late(self, task: Task, report: Report) -> None:
-        self._chores.keep_evidence(task.run, report)
+    def late(self, task: Task, report: AttemptReport) -> None:
+        self._after_commit.keep_evidence(task.run, report)
 
     def committed(self, claim: Claim, moment: Moment, entry: Entry) -> None:
         claim.cost.add(entry.events)
         if snapshot := claim.cost.snapshot(moment.run):
-            self._chores.snapshot(moment.run, claim.claimed.created_at, snapshot)
-        self._chores.announce_soon(hints.CHANGED + claim.key, hints.feed(moment.run.scope))
+            self._after_commit.snapshot(moment.run, claim.claimed.created_at, snapshot)
+        self._after_commit.announce_soon(hints.CHANGED + claim.key, hints.feed(moment.run.scope))
         for observer in self._observers if moment.events else ():
             observer.tell(moment, entry.events)
         if (run := moment.run).ending:
-            found = (run.scope, run.id), Sighting(Header.of(run), entry.row.get("outcome"))
+            found = (run.scope, run.id), RunRow(Header.of(run), entry.row.get("outcome"))
             # A failure may have been retried by the time that this is heard.
-            self._chores.announce(hints.ENDED + claim.key, None if run.failure else found)
+            self._after_commit.announce(hints.ENDED + claim.key, None if run.failure else found)
         if entry.hints:
             self._heed(entry.hints)
             for hint in entry.hints:
-                self._chores.announce(hint)
+                self._after_commit.announce(hint)
 
     def wants_room(self, claim: Claim) -> bool:
         crowded = self._by_hand or (self._claimer.backlog and self._claimer.room <= 0)
@@ -328,4 +329,4 @@ class Engine:
         if (wake_time := released.run.wake_time()) is not None:
             self._claimer.due_in((wake_time - self.time()) / SECOND)
             if wake_time <= released.at:
-                self._chores.announce(hints.due(released.run.fingerprint))
+                self._after_commit.announce(hints.due(released.run.fingerprint))

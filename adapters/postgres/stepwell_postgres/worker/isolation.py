@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections.abc import Callable, Collection
 
-from stepwell.machine.run import SUSPEND_AFTER
-from stepwell_postgres.worker.claim import Claim
+from stepwell.machine.model.run import SUSPEND_AFTER
 from stepwell_postgres.worker.claimer import Claimer
+from stepwell_postgres.worker.held_run import Claim
 
 _LOOK_EVERY = 0.005
 

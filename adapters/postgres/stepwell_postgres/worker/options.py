@@ -4,13 +4,13 @@ from concurrent.futures import Executor
 
 import attrs
 
+from stepwell.client.observers import Observer
+from stepwell.execution.telemetry import Telemetry
 from stepwell.graph.compiler import Program
-from stepwell.runtime.observers import Observer
-from stepwell.runtime.telemetry import Telemetry
 from stepwell.times import SECOND
-from stepwell_postgres.identity import StoreOptions
-from stepwell_postgres.io.address import Address
-from stepwell_postgres.retention import Retention
+from stepwell_postgres.store.identity import StoreOptions
+from stepwell_postgres.store.retention import Retention
+from stepwell_postgres.transport.address import Address
 
 
 @attrs.frozen(kw_only=True)

@@ -5,8 +5,8 @@ import threading
 from collections.abc import Callable
 
 from stepwell.errors import TooLarge
-from stepwell.runtime.attempt import Attempt
-from stepwell.runtime.items import emitted_text
+from stepwell.execution.attempt import Attempt
+from stepwell.execution.items import emitted_text
 
 
 class Output:

@@ -6,7 +6,7 @@ result of a `Map` would read all before it.
 
 from stepwell.format import LoadCost
 from stepwell.machine import Run
-from stepwell_postgres.worker.claim import Claim, Claimed
+from stepwell_postgres.worker.held_run import Claim, Claimed
 
 _SMALL = 8_192
 _MOST_RUNS = 256

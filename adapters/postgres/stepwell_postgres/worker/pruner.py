@@ -6,24 +6,26 @@ import time
 from typing import Any
 
 from stepwell_postgres.errors import AccessDenied, StaleEpoch
-from stepwell_postgres.identity import Identity
-from stepwell_postgres.io.driver import AsyncDriver
-from stepwell_postgres.io.requests import Query, perform_async
-from stepwell_postgres.retention import Pruned, Pruning, Retention
+from stepwell_postgres.store.identity import Identity
+from stepwell_postgres.store.retention import Pruned, Pruning, Retention
+from stepwell_postgres.transport.pools import AsyncTransport
+from stepwell_postgres.transport.requests import Query, perform_async
 
 log = logging.getLogger("stepwell")
 
 
-async def check_may_prune(driver: AsyncDriver) -> None:
+async def check_may_prune(transport: AsyncTransport) -> None:
     sql = "select has_table_privilege(%s, 'delete')"
-    if not (await driver.reply_to(Query(sql, (f"{driver.address.quoted_schema}.moments",))))[0][0]:
+    if not (await transport.reply_to(Query(sql, (f"{transport.address.quoted_schema}.moments",))))[
+        0
+    ][0]:
         raise AccessDenied("retention= needs the owner, or a role that is granted with prune=True")
 
 
-async def keep_pruning(retention: Retention, driver: AsyncDriver, identity: Identity) -> None:
+async def keep_pruning(retention: Retention, transport: AsyncTransport, identity: Identity) -> None:
     async def at_half_speed(query: Query) -> Any:
         began = time.monotonic()
-        reply = await driver.reply_to(query)
+        reply = await transport.reply_to(query)
         await asyncio.sleep(min(time.monotonic() - began, 1))
         return reply
 

@@ -11,10 +11,10 @@ import time
 
 from stepwell.errors import StepwellError
 from stepwell.values.text import dumps
-from stepwell_postgres.identity import Identity
-from stepwell_postgres.io.driver import Driver
-from stepwell_postgres.io.requests import MOST_ITEMS, call
-from stepwell_postgres.worker.claim import Claim
+from stepwell_postgres.store.identity import Identity
+from stepwell_postgres.transport.pools import Transport
+from stepwell_postgres.transport.requests import MOST_ITEMS, call
+from stepwell_postgres.worker.held_run import Claim
 from stepwell_postgres.worker.options import Options
 
 log = logging.getLogger("stepwell")
@@ -25,7 +25,7 @@ class Renewer:
         self._options, self._identity, self._held = options, identity, held
         self._worker = worker
         self._loop = asyncio.get_running_loop()
-        self._driver = Driver(options.address, 1, patience=options.lease / 8)
+        self._transport = Transport(options.address, 1, patience=options.lease / 8)
         self._closed = threading.Event()
         threading.Thread(target=self._serve, name="stepwell-leases", daemon=True).start()
 
@@ -45,7 +45,7 @@ class Renewer:
             except Exception:
                 if not self._closed.is_set():
                     log.exception("leases could not be renewed")
-        self._driver.close()
+        self._transport.close()
 
     def _renew(self, claims: list[Claim]) -> None:
         batch = dumps(
@@ -55,7 +55,7 @@ class Renewer:
         query = call(
             "renew_claims", self._identity.epoch, self._worker, self._options.lease_micros, batch
         )
-        for number, renewed in self._driver.reply_to(query):
+        for number, renewed in self._transport.reply_to(query):
             claim = claims[number - 1]
             if renewed:
                 lapsed, claim.claimed.expires = claim.claimed.expires < time.monotonic(), expires

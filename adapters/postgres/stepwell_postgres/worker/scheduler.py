@@ -5,16 +5,16 @@ import contextlib
 import logging
 from collections.abc import Callable
 
+from stepwell.client.ops import Op
 from stepwell.errors import DecodeError, NewerFormat
+from stepwell.execution.ticks import tick
 from stepwell.format import load_schedule
-from stepwell.runtime.ops import Op
-from stepwell.runtime.ticks import tick
 from stepwell.times import SECOND
 from stepwell.values.text import dumps
 from stepwell_postgres.errors import DatabaseUnavailable, StaleEpoch
-from stepwell_postgres.io.driver import AsyncDriver
-from stepwell_postgres.io.requests import Query, array, call
-from stepwell_postgres.store import PostgresStore
+from stepwell_postgres.store.runs import PostgresStore
+from stepwell_postgres.transport.pools import AsyncTransport
+from stepwell_postgres.transport.requests import Query, array, call
 from stepwell_postgres.worker.options import Options
 
 log = logging.getLogger("stepwell")
@@ -24,11 +24,16 @@ class Scheduler:
     def __init__(
         self,
         options: Options,
-        driver: AsyncDriver,
+        transport: AsyncTransport,
         store: PostgresStore,
         started: Callable[[], None],
     ) -> None:
-        self._options, self._driver, self._store, self._started = options, driver, store, started
+        self._options, self._transport, self._store, self._started = (
+            options,
+            transport,
+            store,
+            started,
+        )
         self._flows = dumps(sorted({p.graph.name for p in options.programs.values()}))
         self._changed = asyncio.Event()
         self.look_again = self._changed.set
@@ -49,13 +54,13 @@ class Scheduler:
     async def start_due(self) -> float:
         """Take the ticks that are due when it begins. Returns the seconds until the next."""
         began = 0
-        while rows := await self._driver.reply_to(self._next_schedules()):
+        while rows := await self._transport.reply_to(self._next_schedules()):
             now, wake, *_ = rows[0]
             if wake > (began := began or now):
                 return min(float(wake - now) / SECOND, self._options.poll)
             for _, _, scope, name, token, text, busy in rows:
                 if text:
-                    await self._driver.run(self._tick(scope, name, token, text, busy, now))
+                    await self._transport.run(self._tick(scope, name, token, text, busy, now))
             self._started()
         return self._options.poll
 

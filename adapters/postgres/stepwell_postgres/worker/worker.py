@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import Any, Self
 
+from stepwell.client.observers import Observer, check_observers
 from stepwell.errors import InvalidArgument
+from stepwell.execution.telemetry import Telemetry, check_telemetry
 from stepwell.graph.flow import Definition, programs
 from stepwell.limits import check_count
-from stepwell.runtime.observers import Observer, check_observers
-from stepwell.runtime.telemetry import Telemetry, check_telemetry
 from stepwell.times import Duration, seconds
-from stepwell_postgres.identity import StoreOptions
-from stepwell_postgres.io.address import DEFAULT_SCHEMA, Address, to_conninfo
-from stepwell_postgres.io.loop_thread import LoopThread
-from stepwell_postgres.retention import Retention, check_retention
+from stepwell_postgres.store.identity import StoreOptions
+from stepwell_postgres.store.retention import Retention, check_retention
+from stepwell_postgres.transport.address import DEFAULT_SCHEMA, Address, to_conninfo
+from stepwell_postgres.transport.loop_thread import LoopThread
 from stepwell_postgres.worker.engine import Engine
 from stepwell_postgres.worker.options import Options
 

@@ -1,1 +1,0 @@
-"""Connections, and the two small drivers that carry out operations on them."""

@@ -1,0 +1,1 @@
+"""The core's `Store` on PostgreSQL: operations that yield queries and read their replies."""

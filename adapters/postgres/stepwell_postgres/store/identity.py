@@ -1,0 +1,77 @@
+"""Which store a client or worker has opened, and what time it is there."""
+
+import secrets
+import time
+from uuid import UUID
+
+import attrs
+
+from stepwell.client.ops import Op
+from stepwell.errors import InvalidArgument
+from stepwell_postgres import schema
+from stepwell_postgres.errors import StaleEpoch, WrongStore
+from stepwell_postgres.transport.requests import call
+
+
+class Clock:
+    """The database's time, without asking. It errs on the early side, so no timer fires early."""
+
+    def __init__(self) -> None:
+        self._offset = self._measured = 0
+
+    def observe(self, micros: int) -> None:
+        """Take the time in a reply. Replies are late, so of recent ones the earliest is best."""
+        local = time.monotonic_ns() // 1000
+        if micros - local > self._offset or local - self._measured > 2_000_000:
+            self._offset, self._measured = micros - local, local
+
+    def now(self) -> int:
+        return time.monotonic_ns() // 1000 + self._offset
+
+
+@attrs.frozen
+class Identity:
+    store: UUID
+    epoch: UUID
+    clock: Clock
+
+    @property
+    def channel(self) -> str:
+        return f"stepwell_{self.store.hex}"
+
+
+def _uuid(value: UUID | str | None) -> UUID | None:
+    try:
+        return None if value is None else UUID(str(value))
+    except ValueError:
+        raise InvalidArgument(f"a store's id and epoch are UUIDs, not {value!r}") from None
+
+
+@attrs.frozen(kw_only=True)
+class StoreOptions:
+    """Pins what clients and workers must find when they open. `Admin.status()` gives both values.
+
+    What is not pinned is taken as it is found.
+    """
+
+    store_id: UUID | None = attrs.field(default=None, converter=_uuid)
+    epoch: UUID | None = attrs.field(default=None, converter=_uuid)
+
+
+def identify(schema_name: str, options: StoreOptions | None) -> Op[Identity]:
+    if not isinstance(options, StoreOptions | None):
+        raise InvalidArgument(f"options= takes StoreOptions(...), not a {type(options).__name__}")
+    yield from schema.check(schema_name)
+    [(store, epoch, now)] = yield call("read_store")
+    if options and options.store_id not in (None, store):
+        raise WrongStore(f"this is store {store}, not {options.store_id}; check the URL and schema")
+    if options and options.epoch not in (None, epoch):
+        raise StaleEpoch(f"the store is at epoch {epoch}, not {options.epoch}; pin the new one")
+    identity = Identity(store, epoch, Clock())
+    identity.clock.observe(now)
+    return identity
+
+
+def new_token() -> int:
+    """Marks a claim or a write, so that its maker can know it again."""
+    return secrets.randbits(62) + 1

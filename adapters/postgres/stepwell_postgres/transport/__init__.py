@@ -1,0 +1,1 @@
+"""Connections, and the transports that carry out operations on them, blocking and async."""

@@ -1,0 +1,44 @@
+"""Hands hints straight to the listeners of this process, ahead of the NOTIFY for the others."""
+
+import os
+import secrets
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import MappingProxyType
+from typing import TypeAlias
+
+import attrs
+
+from stepwell_postgres.transport.requests import Query
+
+Finding: TypeAlias = tuple[Hashable, object]
+"""The subject of a `Watch`, and what its probe would now reply."""
+Findings: TypeAlias = Mapping[str, Finding]
+"""By hint. They never leave the process, since every role can hear a NOTIFY."""
+NO_FINDINGS: Findings = MappingProxyType({})
+
+_SALT = secrets.token_hex(8)
+LISTENERS: dict[Callable[[Sequence[str], Findings], None], tuple[str, str]] = {}
+"""Each with the address and the channel that it hears. Any thread may call one."""
+os.register_at_fork(after_in_child=LISTENERS.clear)
+
+
+def signature(conninfo: str) -> str:
+    """It leads a notification whose hints this process's listeners at that address have had."""
+    return f"f{hash((_SALT, os.getpid(), conninfo)):x}"
+
+
+@attrs.define
+class Announcement(Query):
+    """In a caller's transaction it is only a query, since nobody may hear it before the commit."""
+
+    hints: Sequence[str] = ()
+    sender: object = None
+    """A listener that is not to hear it."""
+    found: Findings = NO_FINDINGS
+
+    def told_locally(self, conninfo: str) -> Query:
+        channel, payload = self.params
+        for hear, place in LISTENERS.copy().items():
+            if place == (conninfo, channel) and hear != self.sender:
+                hear(self.hints, self.found)
+        return Query(self.sql, (channel, f"{signature(conninfo)} {payload}"), best_effort=True)

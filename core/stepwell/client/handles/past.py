@@ -1,0 +1,146 @@
+"""A handle's operations on its run's past: reading it, branching from it and going back to it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import attrs
+
+from stepwell.client.handles.base import BaseHandle, O, S
+from stepwell.client.handles.reads import state_of
+from stepwell.client.ops import Op
+from stepwell.client.options import StartArguments, options_of
+from stepwell.client.starts import create
+from stepwell.errors import CannotRetry, Compacted, InvalidArgument
+from stepwell.execution.inputs import check_own_id
+from stepwell.execution.results import writes_of
+from stepwell.format import StoredMoment, load_events, load_run
+from stepwell.format.exports import Export, dump_export
+from stepwell.graph.graph import Graph
+from stepwell.limits import check_actor, check_count, check_reason
+from stepwell.machine import Moment, Run, decide
+from stepwell.machine.lifecycle.retry import check_retriable, retry_point
+from stepwell.machine.model.commands import Fork, RetryRun
+from stepwell.machine.model.events import Adopted, Baseline, ChildrenStarted, Started
+from stepwell.machine.model.run import Origin
+from stepwell.times import to_datetime
+
+H = TypeVar("H", bound=BaseHandle[Any, Any])
+
+
+def run_at(blank: Run, moments: Sequence[StoredMoment], revision: int) -> tuple[Run, int]:
+    """The run at `revision`, and the time of that moment."""
+    if check_count("a revision", revision) > moments[-1].revision:
+        raise InvalidArgument(f"run {blank.id!r} ends at revision {moments[-1].revision}")
+    kept = [moment for moment in moments if moment.revision <= revision]
+    if kept[-1].revision != revision:
+        raise Compacted(
+            f"the history of run {blank.id!r} has been compacted up to revision "
+            f"{moments[len(kept)].revision}; of those before it, only the first is left"
+        )
+    return load_run(blank, [(m.format, m.events) for m in kept], revision), kept[-1].at
+
+
+def _at(self: BaseHandle[S, O], revision: int) -> Op[tuple[Graph, Run, int]]:
+    check_count("a revision", revision)
+    yield from self._header()
+    moments = yield from self._store.moments(self.scope, self.id, 0, revision)
+    run, at = run_at(Run(self.scope, self.id), moments, revision)
+    return (yield from self._graph(run.fingerprint)), run, at
+
+
+def state_at(self: BaseHandle[S, O], revision: int) -> Op[S]:
+    """The state after a revision. Revision 1 has the input."""
+    graph, run, _ = yield from _at(self, revision)
+    return state_of(self, graph, run)
+
+
+def fork(
+    self: H,
+    revision: int,
+    writes: Mapping[Any, Any] | None,
+    id: str | None,
+    options: StartArguments,
+) -> Op[H]:
+    store = self._store
+    id = store.new_id() if id is None else check_own_id("a run's id", id)
+    if not isinstance(writes, Mapping | None):
+        raise InvalidArgument("fork takes a mapping as writes=")
+    graph, source, at = yield from _at(self, revision)
+    now = yield from store.now()
+    inherited: StartArguments = {
+        "priority": source.options.priority,
+        "labels": source.options.labels,
+    }
+    inherited["at"] = None if source.options.at is None else to_datetime(source.options.at)
+    checked = attrs.evolve(options_of(inherited | options, now), origin=Origin(self.id, revision))
+    command = Fork(source, at, writes_of(graph, self._program, writes or {}), checked)
+    [created] = yield from create(store, graph, [decide(graph, Run(self.scope, id), command, now)])
+    handle = self._relative(id, self._program or self.flow)
+    handle.created = created
+    return handle
+
+
+def retry(
+    self: BaseHandle[S, O], reason: str | None = None, *, actor: str | None = None
+) -> Op[None]:
+    """Let a failed run go on from the superstep that failed. Committed nodes do not run again.
+
+    Its children that failed, or were cancelled for the failure, go on in the same way. Raises
+    `CannotRetry`, and changes nothing, if it or any of them has undone a node.
+    """
+    signed = check_reason(reason), check_actor(actor)
+    while True:
+        run = (yield from self._load()).run
+        check_retriable(run)
+        if (yield from self._store.retry_run((yield from _retries(self, run, signed)))):
+            return
+
+
+def _retries(
+    self: BaseHandle[S, O], root: Run, signed: tuple[str | None, str | None]
+) -> Op[list[tuple[Graph, Moment]]]:
+    store, runs, retries = self._store, [root], []
+    now = yield from store.now()
+    for run in runs:
+        stored = yield from store.moments(self.scope, run.id, 0, run.revision)
+        history = [(m.at, load_events(m.format, m.events)) for m in stored]
+        found, children = retry_point(Run(self.scope, run.id), history, now), set()
+        loaded = yield from store.load(self.scope, list(found.suspects))
+        for (id, place), child in zip(found.suspects.items(), loaded, strict=True):
+            if child is None:
+                raise CannotRetry(f"its child {id!r} has been pruned; fork it instead")
+            if not child.run.ending:
+                check_retriable((yield from self._load()).run)  # Another caller has retried it.
+                raise CannotRetry(f"its child {id!r} has not ended")
+            if child.run.ending != "completed":
+                runs.append(child.run)
+                children.add(place)
+        graph = yield from self._graph(run.fingerprint)
+        retries.append((graph, decide(graph, run, RetryRun(found.before, children, *signed), now)))
+    return retries
+
+
+def export(self: BaseHandle[S, O]) -> Op[str]:
+    """The histories of the run and its descendants, as JSON text for `Runner.load`.
+
+    It holds all of their values.
+    """
+    yield from self._header()
+    store, generation, graphs = self._store, [self.id], {}
+    histories: dict[str, list[StoredMoment]] = {}
+    while generation:
+        found = dict(
+            zip(generation, (yield from store.histories(self.scope, generation)), strict=True)
+        )
+        histories, generation = histories | found, []
+        for id, moments in found.items():
+            events = [event for m in moments for event in load_events(m.format, m.events)]
+            for event in events:
+                named = (
+                    event if isinstance(event, Started | Adopted) else getattr(event, "run", None)
+                )
+                if named and named.fingerprint not in graphs:
+                    graphs[named.fingerprint] = yield from self._graph(named.fingerprint)
+            if any(isinstance(event, ChildrenStarted | Baseline) for event in events):
+                generation += [child for child, _ in (yield from store.children(self.scope, id))]
+    return dump_export(Export(self.scope, graphs.values(), histories))

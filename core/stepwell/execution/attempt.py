@@ -1,0 +1,245 @@
+"""The node executor: one attempt at a task, from the state object to a `Report`."""
+
+import asyncio
+import contextvars
+import functools
+import inspect
+import logging
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, TypeAlias
+
+import attrs
+
+from stepwell.errors import Fail, InvalidArgument, NodeTimeout, TooLarge, printable
+from stepwell.execution.context import Context, log_fields
+from stepwell.execution.deploys import upgraded_state
+from stepwell.execution.items import stored_item
+from stepwell.execution.results import failed, result_of
+from stepwell.execution.threads import returns_to
+from stepwell.execution.validation import check_state_accepts
+from stepwell.execution.view import View
+from stepwell.graph.compiler import Program
+from stepwell.graph.parts import Body
+from stepwell.limits import MAX_GENERATIONS
+from stepwell.machine import Task
+from stepwell.machine.model.commands import AttemptReport
+from stepwell.machine.model.results import NodeResult
+from stepwell.values.shape import Json, Shape
+from stepwell.values.text import over_limit
+
+log = logging.getLogger("stepwell")
+
+Called: TypeAlias = AttemptReport | Awaitable[object]
+
+
+class AttemptHost(Protocol):
+    """What an attempt needs of its driver."""
+
+    resources: object
+
+    def time(self) -> int: ...
+
+    def submit(self, job: Callable[[], object], /) -> object:
+        """Run `job` on another thread."""
+
+    def body(self, program: Program, node: str, *, undo: bool) -> Body | None: ...
+
+    def callee(self, program: Program) -> Program:
+        """See `Callees`. It may be called on any thread."""
+
+    def late(self, task: Task, report: AttemptReport) -> None:
+        """A once-effect has reported after the run stopped waiting for it."""
+
+
+class Attempt:
+    """Whatever the node does, an attempt comes to a report. `error` is what it raised."""
+
+    __slots__ = (
+        *("_host", "_awaiting", "_begun", "_context", "_emit", "_interrupted", "_published"),
+        *("_published_size", "_reported", "_view", "body", "error", "node", "program", "task"),
+    )
+
+    def __init__(
+        self,
+        host: AttemptHost,
+        program: Program,
+        task: Task,
+        view: View,
+        emit: Callable[["Attempt", object], None],
+    ) -> None:
+        self._host, self.program, self.task, self._view = host, program, task, view
+        self._emit, self._reported = emit, False
+        self._published: list[tuple[str, Json]] = []
+        self._published_size = 0
+        self.node = program.nodes.get(task.visit.node)
+        self.body = host.body(program, task.visit.node, undo=task.visit.undoes is not None)
+        self.error: BaseException | None = None
+        self._context: Context[Any] | None = None
+        self._awaiting: asyncio.Task[Any] | None = None
+        self._begun = self._interrupted = False
+
+    @property
+    def timeout(self) -> float | None:
+        return self.node.timeout if self.node else None
+
+    def publish(self, stream: str, value: object, shape: Shape) -> None:
+        if self._reported:
+            raise InvalidArgument("ctx.publish was called after its node had returned")
+        limit = self.program.graph.max_bytes
+        stored, size = stored_item(shape, value, limit)
+        if (size := self._published_size + size + len(stream)) > limit:
+            raise over_limit("what this attempt has published", size, limit)
+        self._published.append((stream, stored))
+        self._published_size = size
+
+    def emit(self, value: object) -> None:
+        if not self._reported:
+            self._emit(self, value)
+
+    def interrupt(self) -> None:
+        """Cancel an async node, tell a `def` node through `ctx`, and skip one not yet begun."""
+        if self._interrupted:
+            return
+        self._interrupted = True
+        if self._context:
+            self._context._cancelled = True
+        if self._awaiting:
+            self._awaiting.cancel()
+
+    def call(self, caught: Any = BaseException) -> Called:
+        """Call the node on this thread. If that gives an awaitable, `finish` takes it."""
+        body, node = self.body, self.node
+        try:
+            if body is None or node is None:
+                raise Fail("the deployed flow has no undo function for this node")
+            arguments = [self._argument()]
+            if body.takes_context:
+                host = self._host
+                self._context = Context(self.task, host.time(), node.config, host.resources, self)
+                arguments.append(self._context)
+            if self._interrupted:
+                return self._fail(asyncio.CancelledError())
+            self._begun = True
+            returned = body.function(*arguments)
+            if body.is_async or (returned is not None and inspect.isawaitable(returned)):
+                return returned  # type: ignore[no-any-return]
+        except caught as error:
+            return self._fail(error)
+        return self._succeed(returned)
+
+    async def finish(self, called: Called, caught: Any = BaseException) -> AttemptReport:
+        if isinstance(called, AttemptReport):
+            return called
+        self._awaiting = asyncio.current_task()
+        try:
+            returned = await called
+        except caught as error:
+            return self._fail(error)
+        finally:
+            self._awaiting = None
+        return self._succeed(returned)
+
+    async def run(self) -> AttemptReport:
+        """Call the node: on this loop if it is async, else on another thread."""
+        timeout = self.timeout
+        if timeout is None:
+            is_async = self.body and self.body.is_async
+            return await self.finish(self.call() if is_async else await self._on_thread())
+        # A task of its own, so that a node that ignores its cancellation still times out.
+        begun = asyncio.Event()
+        running = asyncio.create_task(self._run_and_tell(begun))
+        await begun.wait()
+        await asyncio.wait([running], timeout=timeout)
+        if running.done():
+            return running.result()
+        report = self._fail(NodeTimeout(f"the attempt took longer than {timeout:g} s"))
+        self.interrupt()
+        if not self._awaiting:
+            running.cancel()  # It waits for a thread, which will tell of its own result.
+        running.add_done_callback(self._overdue)
+        return report
+
+    def _overdue(self, running: asyncio.Task[AttemptReport]) -> None:
+        if not running.cancelled():
+            self.tell_late(running.result())
+
+    def tell_late(self, report: AttemptReport) -> None:
+        failure = report.result.failure
+        if self.task.visit.permit and not (failure and failure.type == "CancelledError"):
+            self._host.late(self.task, report)
+
+    async def _run_and_tell(self, begun: asyncio.Event) -> AttemptReport:
+        try:
+            if self.body and self.body.is_async:
+                begun.set()
+                return await self.finish(self.call())
+            # Time spent in a busy executor's queue is not the node's.
+            return await self.finish(await self._on_thread(begun.set))
+        finally:
+            begun.set()
+
+    def _on_thread(self, begun: Callable[[], None] | None = None) -> asyncio.Future[Called]:
+        loop, variables = asyncio.get_running_loop(), contextvars.copy_context()
+        future: asyncio.Future[Called] = loop.create_future()
+        returns = returns_to(loop)
+
+        def deliver(called: Called) -> None:
+            if not future.done():
+                future.set_result(called)
+            elif isinstance(called, AttemptReport):
+                self.tell_late(called)
+
+        def job() -> None:
+            if begun:
+                returns.add(loop, begun)
+            returns.add(loop, functools.partial(deliver, variables.run(self.call)))
+
+        self._host.submit(job)
+        return future
+
+    def _argument(self) -> Any:
+        run = self.task.run
+        if self.task.visit.undoes is not None:
+            return upgraded_state(
+                self.program, run.undo_state, len(run.pending_undos) <= run.outdated_undos
+            )
+        return self.program.graph.kind.argument(self._view.state())
+
+    def _succeed(self, returned: object) -> AttemptReport:
+        program, run, visit = self.program, self.task.run, self.task.visit
+        self._reported, self._context = True, None  # The context refers back to us.
+        if visit.undoes is not None:
+            return self._report(NodeResult())
+        try:
+            result = result_of(program.graph, program, returned, self._host.callee)
+            if result.writes and program.state.runs_code:
+                check_state_accepts(program, run, self._view, result)
+            is_deepest = run.parent and len(run.parent.ancestors) >= MAX_GENERATIONS
+            if is_deepest and result.wait and result.wait.calls:
+                raise TooLarge(f"children may be nested at most {MAX_GENERATIONS} deep")
+        except Exception as error:
+            return self._fail(error, returned=True)
+        return self._report(result)
+
+    def _report(self, result: NodeResult) -> AttemptReport:
+        if self._published:
+            size = result.size + self._published_size
+            result = attrs.evolve(result, published=tuple(self._published), size=size)
+        return AttemptReport(self.task.visit, result)
+
+    def _fail(self, error: BaseException, *, returned: bool = False) -> AttemptReport:
+        run, visit = self.task.run, self.task.visit
+        result, self._reported = failed(visit.node, error), True
+        if not self._interrupted and result.failure:
+            self.error = error
+            log.warning(
+                "%s %d of run %r failed: %s\n    %s",
+                *("attempt" if visit.undoes is None else "undo attempt", visit.attempt, run.id),
+                *(result.failure, printable(result.failure.traceback)),
+                extra=log_fields(self.task),
+            )
+        # Only the node can vouch that nothing happened. A timeout or a bad return cannot.
+        safe: tuple[type, ...] = (Fail, *(self.node.safe_errors if self.node else ()))
+        harmless = not self._begun or (isinstance(error, safe) and not returned)
+        final = isinstance(error, Fail)
+        return AttemptReport(visit, result, final, harmless and not isinstance(error, NodeTimeout))

@@ -1,0 +1,89 @@
+"""Turns `Call`, `All` and `Map` into stored calls, checking what it can before a child starts."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from stepwell.errors import ChildFailure, InvalidArgument, InvalidValue
+from stepwell.execution.inputs import first_state
+from stepwell.graph.compiler import Program
+from stepwell.graph.flow import Definition
+from stepwell.graph.graph import Graph
+from stepwell.graph.returns import All, Call, Map
+from stepwell.limits import check_count
+from stepwell.machine.model.results import Callee, Calls
+from stepwell.values.annotations import Shapes
+from stepwell.values.assignable import assignable
+from stepwell.values.containers import Items
+from stepwell.values.shape import Shape
+from stepwell.values.text import over_limit
+
+Callees = Callable[[Program], Program]
+"""A driver's say on each flow that a node calls. It returns the program that will run."""
+
+_CHILD_FAILURES = Shapes().of(list[ChildFailure])
+
+
+def calls_of(graph: Graph, asked: Call | All | Map, callees: Callees) -> tuple[Calls, int]:
+    """The calls, and their size."""
+    into = errors = limit = None
+    if not isinstance(asked, Call):
+        into = None if asked.into is None else graph.field(asked.into).name
+        errors = None if asked.errors is None else graph.field(asked.errors).name
+        limit = None if asked.limit is None else check_count("limit", asked.limit)
+        _check_fits(graph, errors, _CHILD_FAILURES, "the children's failures")
+        if into and list not in graph.fields[into].write.kinds:
+            raise InvalidValue(f"field {into!r} cannot take a list of results")
+        if into and into == errors:
+            raise InvalidArgument("into= and errors= must be different fields")
+
+    known: dict[tuple[object, str | None], tuple[int, Program]] = {}
+    found: list[Callee] = []
+    inputs, size, written = [], 0, {into, errors}
+    for index, (target, input, field) in enumerate(_each_call(asked)):
+        if not isinstance(target, Definition):
+            raise InvalidArgument(f"only a flow or an @activity can be called, not {target!r}")
+        own = None if field is None else graph.field(field).name
+        if own and graph.fields[own].reducer is None:
+            if own in written:
+                raise InvalidArgument(f"two results would go to {own!r}; give the field a reducer")
+            written.add(own)
+        if (target, own) not in known:
+            program = callees(target.compile())
+            what = f"the result of {target.name!r}"
+            _check_fits(graph, own, program.output, what)
+            _check_fits(graph, into, Items(list, program.output), what)
+            known[target, own] = len(found), program
+            node = program.graph.kind.first_node
+            found.append(Callee(target.name, program.graph.fingerprint, own, node))
+        position, program = known[target, own]
+        place = "input" if isinstance(asked, Call) else f"inputs[{index}]"
+        state, length = first_state(program.graph, program, input, place)
+        inputs.append([position, state])
+        if (size := size + length) > graph.max_bytes:
+            raise over_limit("the input of the children so far", size, graph.max_bytes)
+    return Calls(tuple(found), inputs, into, errors, limit), size
+
+
+def _each_call(asked: Call | All | Map) -> Iterable[tuple[Any, Any, object]]:
+    if isinstance(asked, Call):
+        yield asked.target, asked.input, asked.into
+        return
+    several = asked.inputs if isinstance(asked, Map) else asked.calls
+    if isinstance(several, str | bytes | Mapping) or not isinstance(several, Iterable):
+        raise InvalidArgument(
+            f"{type(asked).__name__} takes a list, not a {type(several).__name__}"
+        )
+    for item in several:
+        if isinstance(asked, Map):
+            yield asked.target, item, None
+        elif not isinstance(item, Call) or item.writes or item.unless or item.timeout is not None:
+            raise InvalidArgument(
+                "All takes calls with no writes=, timeout= or unless= of their own"
+            )
+        else:
+            yield item.target, item.input, item.into
+
+
+def _check_fits(graph: Graph, field: str | None, shape: Shape, what: str) -> None:
+    if field and not assignable(shape, write := graph.fields[field].write):
+        raise InvalidValue(f"field {field!r} takes {write.name}, so not {what}, {shape.name}")

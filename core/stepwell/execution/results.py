@@ -1,0 +1,155 @@
+"""Turns what a node returned or raised into a `Result` that can be stored."""
+
+import traceback
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from stepwell.errors import Failure, InvalidArgument, InvalidValue, StepwellError, UnknownSignal
+from stepwell.execution.calls import Callees, calls_of
+from stepwell.execution.inputs import check_own_id
+from stepwell.graph.compiler import Program
+from stepwell.graph.graph import ERROR, OK, Graph
+from stepwell.graph.parts import Signal
+from stepwell.graph.returns import All, Ask, Call, Map, Parking, Replace, Route, Sleep, Wait
+from stepwell.limits import check_id, without_surrogates
+from stepwell.machine.model.results import Deadline, NodeResult, StoredQuestion, WaitRequest
+from stepwell.times import Duration, instant, span
+from stepwell.values import from_outside, to_stored
+from stepwell.values.containers import ANY
+from stepwell.values.scalars import STR
+from stepwell.values.shape import Json
+from stepwell.values.text import measure
+
+_NOTHING = NodeResult()
+_LONGEST_MESSAGE = 4_000
+_LONGEST_TRACEBACK = 32_000
+
+
+def result_of(
+    graph: Graph, program: Program | None, returned: object, callees: Callees | None = None
+) -> NodeResult:
+    """Raises a `StepwellError` if `returned` is not something that a node may return."""
+    if field := graph.kind.result_field:
+        if returned is None and graph.needed_result:
+            raise InvalidValue(f"result: expected {graph.needed_result}, got None")
+        output, size = stored_write(graph, program, field, returned, "result")
+        return NodeResult(writes={field: output}, size=size)
+    if returned is None:
+        return _NOTHING
+    outcome, wait, size = OK, None, 0
+    writes: object = returned
+    if isinstance(returned, Route):
+        outcome, writes = check_id("a route's label", returned.label), returned.writes
+    elif isinstance(returned, Parking):
+        (wait, size), writes = _request(graph, returned, callees), returned.writes
+    if writes is None:
+        writes = {}
+    elif type(writes) is not dict and not isinstance(writes, Mapping):
+        raise InvalidValue(
+            "a node returns None, a mapping of the fields that it writes, Route, Sleep, Wait, "
+            f"Ask, Call, All or Map, not a {type(writes).__name__}"
+        )
+    return writes_of(graph, program, writes, outcome, wait, size)
+
+
+def writes_of(
+    graph: Graph,
+    program: Program | None,
+    writes: Mapping[Any, Any],
+    outcome: str = OK,
+    wait: WaitRequest | None = None,
+    size: int = 0,
+) -> NodeResult:
+    stored, replaced = {}, []
+    for key, value in writes.items():
+        name, whole = graph.field(key).name, type(value) is Replace
+        if whole:
+            replaced.append(name)
+            value = value.value
+        stored[name], length = stored_write(graph, program, name, value, name, whole=whole)
+        size += length
+    return NodeResult(outcome, stored, tuple(replaced), wait, None, size)
+
+
+def stored_write(
+    graph: Graph, program: Program | None, name: str, value: Any, place: str, *, whole: bool = False
+) -> tuple[Json, int]:
+    """`value` as a write to a field of `graph`, and its size.
+
+    It is a Python value of `program`, which may be of another version, or with no program JSON.
+    """
+    if program and (field := program.fields.get(name)):
+        value = to_stored(field.shape if whole else field.write, value, place)
+    if not program or program.graph is not graph:
+        field = graph.fields[name]
+        value = from_outside(field.shape if whole else field.write, value, place)
+    return value, measure(place, value, graph.max_bytes)
+
+
+def signal_name(graph: Graph, signal: Signal | str) -> str:
+    """The name of a signal that `graph` declares."""
+    name = signal.name if isinstance(signal, Signal) else check_id("a signal's name", signal)
+    if isinstance(signal, Signal) and signal.flow != graph.name:
+        raise UnknownSignal(f"signal {name!r} belongs to flow {signal.flow!r}, not {graph.name!r}")
+    if name not in graph.signals:
+        known = sorted(graph.signals) or "none"
+        raise UnknownSignal(f"flow {graph.name!r} has no signal {name!r}; it has {known}")
+    return name
+
+
+def _request(graph: Graph, parking: Parking, callees: Callees | None) -> tuple[WaitRequest, int]:
+    def names(signals: Sequence[Signal | str] | Signal | str) -> tuple[str, ...]:
+        several = [signals] if isinstance(signals, Signal | str) else signals
+        return tuple(signal_name(graph, signal) for signal in several)
+
+    signals: tuple[str, ...] = ()
+    question = calls = sleep = None
+    size = 0
+    if isinstance(parking, Sleep):
+        sleep = _deadline("the time to sleep", parking.until)
+    elif isinstance(parking, Wait):
+        signals = names(parking.signals)
+        if not signals:
+            raise InvalidArgument("Wait needs a signal; to wait for a time, return Sleep")
+    elif isinstance(parking, Ask):
+        question = StoredQuestion(
+            None if parking.id is None else check_own_id("a question's id", parking.id),
+            graph.field(parking.into).name,
+            to_stored(STR, parking.prompt, "prompt"),
+            to_stored(ANY, parking.data, "data"),
+        )
+        size = measure("the question", [question.prompt, question.data], graph.max_bytes)
+    elif isinstance(parking, Call | All | Map):
+        if callees is None:
+            raise InvalidValue("only a running node can start children")
+        calls, size = calls_of(graph, parking, callees)
+    timeout = None if parking.timeout is None else _deadline("a wait's timeout", parking.timeout)
+    return WaitRequest(signals, names(parking.unless), question, calls, sleep, timeout), size
+
+
+def _deadline(what: str, time: Duration | datetime) -> Deadline:
+    if isinstance(time, datetime):
+        return Deadline(instant(what, time))
+    return Deadline(span(what, time), relative=True)
+
+
+def failed(node: str, error: BaseException) -> NodeResult:
+    """This cannot fail: `traceback` copes with any exception, and the text is cut to size."""
+    # The first frame is the engine's own call.
+    frames = error.__traceback__ and error.__traceback__.tb_next
+    report = traceback.TracebackException(type(error), error, frames)
+    failure = Failure(
+        code=error.code if isinstance(error, StepwellError) else "node_failed",
+        message=storable(str(report)),
+        node=node,
+        type=storable(type(error).__name__),
+        traceback=storable("".join(report.format()), _LONGEST_TRACEBACK),
+    )
+    return NodeResult(ERROR, failure=failure)
+
+
+def storable(text: str, length: int = _LONGEST_MESSAGE) -> str:
+    if len(text) > length:
+        text = f"{text[: length // 2]} [...] {text[-length // 2 :]}"
+    return without_surrogates(text)

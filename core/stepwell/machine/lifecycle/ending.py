@@ -1,0 +1,75 @@
+"""Ends a run that has failed or is cancelled: stop, wait for what cannot stop, undo, close."""
+
+from collections.abc import Collection
+
+from stepwell.errors import Failure
+from stepwell.machine.draft import Draft, RunFailure
+from stepwell.machine.model import events as e
+from stepwell.machine.model.messages import Stop
+from stepwell.machine.step.barrier import cross
+from stepwell.machine.step.children import detach, settle_detached, stop_children
+from stepwell.machine.step.reducing import preview
+
+
+def fail(draft: Draft, error: RunFailure) -> None:
+    _leave_children(draft, "its parent failed")
+    draft.emit(e.Failed(error.failure, error.wait))
+
+
+def expire(draft: Draft) -> None:
+    _leave_children(draft, "the deadline of its parent passed")
+    draft.emit(e.Cancelled(Failure("deadline_passed", "its deadline passed")))
+
+
+def stop(draft: Draft, order: Stop) -> None:
+    run, how = draft.run, "terminated" if order.at_once else "cancelled"
+    failure = Failure(how, f"it was {how}" + (f": {order.reason}" if order.reason else ""))
+    if order.at_once:
+        for wait in run.all_waits():
+            stop_children(draft, wait, Stop("its parent was terminated", order.actor, at_once=True))
+        draft.emit(e.Terminated(failure, order.reason, order.actor))
+    elif not run.closing:
+        _leave_children(draft, "its parent was cancelled")
+        draft.emit(e.Cancelled(failure, order.reason, order.actor))
+
+
+def was_stopped(failure: Failure) -> bool:
+    """Whether its own run was cancelled, was terminated or ran out of time, and not a child."""
+    return failure.code in ("cancelled", "terminated", "deadline_passed") and not failure.run_id
+
+
+def was_terminated(failure: Failure) -> bool:
+    return was_stopped(failure) and failure.code == "terminated"
+
+
+def _leave_children(draft: Draft, reason: str) -> None:
+    for wait in list(draft.run.waits.values()):
+        if wait.calls:
+            detach(draft, wait, reason)
+
+
+def continue_ending(draft: Draft, running: Collection[str]) -> None:
+    """Go as far towards the end as can be gone now."""
+    run, graph = draft.run, draft.graph
+    visits = sorted(run.visits.values(), key=lambda visit: visit.node)
+    if any(not visit.result and (visit.must_finish or visit.node in running) for visit in visits):
+        return
+    for visit in visits:
+        if visit.result and not visit.result.failure:
+            if graph.kind.is_undone_by_parent:
+                # An activity has done its work, and only its parent can undo that.
+                cross(draft, [(visit.node, visit.result)])
+                draft.emit(e.Completed())
+                return
+            if visit.node in graph.undos:
+                # Its superstep never committed, but its effect happened.
+                changes, _ = preview(graph, run, visit.node, visit.result)
+                draft.emit(e.Owed(visit.node, visit.number, changes))
+        draft.emit(e.Withdrawn(visit.node))
+    settle_detached(draft)
+    if run.detached:
+        return
+    if undo := next((undo for undo in reversed(run.pending_undos) if undo.owed), None):
+        draft.emit(e.Undoing(undo.node, run.last_visit + 1, undo.visit))
+    else:
+        draft.emit(e.Closed())

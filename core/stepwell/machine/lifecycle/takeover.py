@@ -1,0 +1,71 @@
+"""What follows from who holds a run: when nodes may start, permits, crashes, and giving it up."""
+
+from collections.abc import Sequence
+
+from stepwell.errors import Failure
+from stepwell.graph.graph import Graph
+from stepwell.machine.draft import Draft
+from stepwell.machine.lifecycle.suspension import mark_stuck, suspend
+from stepwell.machine.model import events as e
+from stepwell.machine.model.commands import Advance
+from stepwell.machine.model.messages import Message, Stop
+from stepwell.machine.model.moment import Disposition, Moment
+from stepwell.machine.model.run import SUSPEND_AFTER
+from stepwell.machine.plan import due, needs_permit, plan, unfinished
+
+
+def count_stops(inbox: Sequence[Message]) -> int:
+    return sum(type(message.content) is Stop for message in inbox) if inbox else 0
+
+
+def may_start_nodes(advance: Advance) -> bool:
+    """A crash and a stop must be on the record before any node starts."""
+    return not advance.inherited and not count_stops(advance.messages)
+
+
+def gives_up(graph: Graph, advance: Advance, moment: Moment, *, leaving: bool) -> bool:
+    """Whether the holder's claim ends with this moment. It may be `leaving` for its own reasons."""
+    if advance.running or (not leaving and moment.disposition is Disposition.CONTINUE):
+        return False
+    if advance.mismatch and count_stops(advance.messages):
+        return False  # The cancel may have closed the wait that did not fit.
+    # Giving up an unused permit would make a certain outcome an unknown one.
+    tasks = plan(graph, moment.run, moment.at, advance.holder) if graph.once else ()
+    return not any(task.visit.permit for task in tasks)
+
+
+def take_over(draft: Draft, advance: Advance) -> None:
+    """Account for attempts whose reports will never come."""
+    run, graph = draft.run, draft.graph
+    crashed = (
+        advance.inherited and run.takeover_holder != advance.holder and not run.needs_isolation
+    )
+    lost = []
+    for visit in unfinished(run, draft.now):
+        if visit.permit and (visit.permit != advance.holder or visit.node in advance.abandoned):
+            message = "its worker stopped after the permit and before the result"
+            mark_stuck(draft, visit, Failure("effect_unknown", message, visit.node))
+        elif not needs_permit(graph, visit) and (crashed or visit.node in advance.abandoned):
+            lost.append(visit.node)
+    # Even if the run is cancelled these are finished, so that what they did can be undone.
+    feeds_undo = graph.kind.is_undone_by_parent and run.parent is not None and run.parent.has_undo
+    interrupted = tuple(node for node in lost if feeds_undo or node in graph.undos)
+    if crashed and lost:
+        draft.emit(e.Crashed(advance.holder, interrupted))
+        if run.crashes >= SUSPEND_AFTER:
+            reason = f"its worker died {run.crashes} times in a row, also when it ran alone"
+            suspend(draft, "worker_crashes", reason, node=lost[0])
+    elif interrupted or (lost and run.isolated):
+        draft.emit(e.Abandoned(interrupted))
+
+
+def admit(draft: Draft, advance: Advance) -> None:
+    """Let the holder attempt the nodes that need leave to."""
+    run = draft.run
+    if run.needs_isolation:
+        if not advance.alone:
+            return
+        draft.emit(e.Isolated())
+    for visit in due(run, draft.now):
+        if needs_permit(draft.graph, visit):
+            draft.emit(e.Permitted(visit.node, advance.holder))

@@ -1,0 +1,145 @@
+"""All that can be asked of a run."""
+
+from collections.abc import Collection, Sequence
+from typing import TypeAlias
+
+import attrs
+
+from stepwell.graph.graph import Graph
+from stepwell.machine.model.messages import Message, UnreadMessage
+from stepwell.machine.model.results import NodeResult
+from stepwell.machine.model.run import NO_OPTIONS, Run, StartOptions, Visit
+from stepwell.values.shape import Json
+
+
+@attrs.define
+class AttemptReport:
+    """The result of the attempt that `visit` stood at."""
+
+    visit: Visit
+    result: NodeResult
+    final: bool = False
+    """A failure is not to be retried."""
+    harmless: bool = False
+    """A failure is known to have left the node's effect undone."""
+
+
+@attrs.define
+class Rejections:
+    """Why the flow's code refuses some signals, by message number, and answers, by visit."""
+
+    messages: dict[int, str]
+    answers: dict[int, str]
+
+
+@attrs.define
+class Start:
+    state: Json
+    trace: str | None = None
+    options: StartOptions = NO_OPTIONS
+
+
+@attrs.define
+class Fork:
+    """Start as `source` stood at the time `at`, with `writes` made."""
+
+    source: Run
+    at: int
+    writes: NodeResult
+    options: StartOptions
+
+
+@attrs.define
+class RetryRun:
+    """Go on from `before`, and wait again for the `children`, each a visit and an index."""
+
+    before: Run
+    children: Collection[tuple[int, int]]
+    reason: str | None = None
+    actor: str | None = None
+
+
+@attrs.define
+class Advance:
+    """From the driver that holds the run: take all this, and whatever the time allows.
+
+    After a lost race or a lost reply the same command may be given again: a report for an attempt
+    that the run has left behind is ignored.
+    """
+
+    reports: Sequence[AttemptReport] = ()
+    messages: Sequence[Message] = ()
+    left_behind: int | None = None
+    """The earliest stamp among the messages that did not fit into `messages`."""
+    rejections: Rejections | None = None
+    holder: int = 0
+    """Differs for each time that a driver takes the run."""
+    running: Collection[str] = ()
+    """The nodes that have yet to report."""
+    staying: bool = True
+    """Whether the holder will attempt what this moment makes due."""
+    inherited: bool = False
+    """The last holder vanished without giving the run up."""
+    abandoned: Collection[str] = ()
+    """Nodes whose reports this holder has stopped waiting for."""
+    alone: bool = False
+    """The holder runs nothing else."""
+    mismatch: str | None = None
+    """Why the holder's code cannot serve the run, if it cannot."""
+
+
+@attrs.define
+class Adopt:
+    """Move the run to the graph that this is decided with."""
+
+    state: Json
+    upgraded: bool
+
+
+@attrs.define
+class Answer:
+    question: str
+    visit: int
+    """A loop may ask under one id again. The answer is for the wait that its sender saw."""
+    value: Json
+    inbox: Sequence[UnreadMessage] = ()
+    """One of these may have closed the question already."""
+    actor: str | None = None
+
+
+@attrs.define(kw_only=True)
+class Intervention:
+    """What every command from an operator carries."""
+
+    reason: str | None = None
+    actor: str | None = None
+    expected_revision: int | None = None
+
+
+@attrs.define
+class Suspend(Intervention):
+    pass
+
+
+@attrs.define
+class Release(Intervention):
+    deployed: Sequence[Graph] = ()
+    """The versions of the run's flow that live workers hold."""
+
+
+@attrs.define
+class Resolve(Intervention):
+    """Settle the stuck visit with `result`, or with None have it attempted again."""
+
+    visit: Visit
+    result: NodeResult | None
+
+
+@attrs.define
+class Terminate(Intervention):
+    pass
+
+
+Command: TypeAlias = (
+    Start | Fork | RetryRun | Advance | Adopt | Answer | Suspend | Release | Resolve | Terminate
+)

@@ -1,0 +1,47 @@
+"""A moment: one transition of a run, as `decide` proposes it and a driver stores it."""
+
+import enum
+from collections.abc import Sequence
+
+import attrs
+
+from stepwell.machine.model.events import Event
+from stepwell.machine.model.messages import Content, Message
+from stepwell.machine.model.run import Run
+from stepwell.values.shape import Json
+
+
+class Disposition(enum.Enum):
+    CONTINUE = "continue"
+    WAKE = "wake"
+    """Come back at `run.wake_time()`, or sooner for a message."""
+    WAIT = "wait"
+    DONE = "done"
+
+
+@attrs.define
+class Moment:
+    """One transition, to be stored whole or not at all. With no events, nothing happened."""
+
+    expected_revision: int
+    events: Sequence[Event]
+    run: Run
+    """The fold of `events`."""
+    at: int
+    children: Sequence["Moment"] = ()
+    """The first moments of the runs that it starts."""
+    messages: Sequence[tuple[str, Content]] = ()
+    """What it puts into the inboxes of other runs of the scope, by their ids."""
+    items: Sequence[tuple[str, Json]] = ()
+    """What it adds to named streams."""
+    taken: Sequence[Message] = ()
+    """The messages that leave the inbox. If that has a `Stop` besides, the moment is void."""
+    horizon: int | None = None
+    """Void the moment if the inbox has another message stamped up to then: it beat a timeout."""
+
+    @property
+    def disposition(self) -> Disposition:
+        time = self.run.wake_time()
+        if time is None:
+            return Disposition.DONE if self.run.ending else Disposition.WAIT
+        return Disposition.CONTINUE if time <= self.at else Disposition.WAKE

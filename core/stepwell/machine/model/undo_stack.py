@@ -1,0 +1,32 @@
+"""The stack of visits to undo. Only the top one's state is kept whole, so it stays linear."""
+
+import attrs
+
+from stepwell.machine.model.patches import difference, patched
+from stepwell.machine.model.run import PendingUndo, Run
+from stepwell.values.shape import Json
+
+
+def push(run: Run, node: str, visit: int, state: dict[str, Json]) -> None:
+    back = difference(state, run.undo_state) if run.pending_undos else ()
+    run.pending_undos, run.undo_state = (*run.pending_undos, PendingUndo(node, visit, back)), state
+
+
+def pop(run: Run) -> None:
+    run.pending_undos, run.undo_state = (
+        run.pending_undos[:-1],
+        patched(run.undo_state, run.pending_undos[-1].back),
+    )
+
+
+def excuse(run: Run, visit: int) -> None:
+    """The debt stays in place, since those below it need its way back."""
+    for position in reversed(range(len(run.pending_undos))):
+        if (undo := run.pending_undos[position]).visit == visit:
+            excused = attrs.evolve(undo, owed=False)
+            run.pending_undos = (
+                *run.pending_undos[:position],
+                excused,
+                *run.pending_undos[position + 1 :],
+            )
+            return

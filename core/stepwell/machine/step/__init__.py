@@ -1,0 +1,1 @@
+"""One superstep: its barrier, its writes, its edges, and the waits and children that it opens."""

@@ -1,1 +1,0 @@
-"""What `Runner` and the PostgreSQL adapter share: attempts, contexts, clients and handles."""
