@@ -21,8 +21,8 @@ select '', json_object_agg(key, value)
 from stepwell_migrations, json_each(objects)
 where name = '0011_roles.sql' and starts_with(key, 'function ');
 
--- The set that a worker calls.
-alter table workers add column functions text;
+-- The set that a worker calls, and the newest format that it reads.
+alter table workers add column functions text, add column format smallint;
 
 alter table runs rename column hindrances to suspensions;
 

@@ -1,35 +1,47 @@
 """Breaks each fence and rule in turn, in a copy of the tree, and checks that a test then fails."""
 
-import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests.support.trees import Tree
+
 WORKERS, MODEL = "tests/property/test_workers.py", "tests/property/test_model.py"
-COMMIT, MACHINE = "migrations/0004_workers.sql", "core/stepwell/machine"
+SQL, MACHINE = "adapters/postgres/stepwell_postgres/sql", "core/stepwell/machine"
+COMMIT = f"{SQL}/commits.sql"
 
 # A name, a file, what to replace in it and with what, and the tests to run.
 BREAKS = [
-    ("revision", COMMIT, "when r.revision <> b.revision then 'revision'", "", WORKERS),
+    ("revision", COMMIT, "when r.revision <> b.revision then 'revision_changed'", "", WORKERS),
     ("claim", COMMIT, "and r.claim is distinct from b.token then", "and false then", WORKERS),
-    ("epoch", "migrations/0001_tables.sql", "store where epoch = p_epoch", "store", WORKERS),
+    ("epoch", f"{SQL}/common.sql", "store where epoch = p_epoch", "store", WORKERS),
     ("permit", f"{MACHINE}/plan.py", "visit.node in graph.once and", "False and", WORKERS),
-    ("permit's holder", f"{MACHINE}/holding.py", "if visit.permit and (", "if False and (", MODEL),
+    (
+        "permit's holder",
+        f"{MACHINE}/lifecycle/takeover.py",
+        "if visit.permit and (",
+        "if False and (",
+        MODEL,
+    ),
     (
         "barrier",
-        f"{MACHINE}/barrier.py",
+        f"{MACHINE}/step/barrier.py",
         "len(results) < len(draft.run.visits)",
         "not results",
         MODEL,
     ),
-    ("stale report", f"{MACHINE}/barrier.py", "visit.number != report.visit.number or", "", MODEL),
+    (
+        "stale report",
+        f"{MACHINE}/lifecycle/reports.py",
+        "visit.number != report.visit.number or",
+        "",
+        MODEL,
+    ),
     (
         "signal deduplication",
-        "core/stepwell/runtime/handles/commands.py",
+        "core/stepwell/client/handles/commands.py",
         "id or self._store.new_id()",
         "self._store.new_id()",
         WORKERS,
@@ -43,16 +55,16 @@ BREAKS = [
     ),
     (
         "wake-up by the sweep",
-        "migrations/0003_queue.sql",
+        f"{SQL}/queue.sql",
         "perform sweep_inbox();",
         "",
         "tests/integration/test_transactions.py",
     ),
     (
         "wake-up by the sender",
-        "migrations/0002_clients.sql",
-        "    if not found then\n        return false;\n    end if;\n    -- Even if",
-        "    if not found then\n        return true;\n    end if;\n    -- Even if",
+        f"{SQL}/inbox.sql",
+        "    if not found then\n        return false;\n    end if;\n    -- The row",
+        "    if not found then\n        return true;\n    end if;\n    -- The row",
         "tests/integration/test_wakeups.py",
     ),
     (
@@ -65,13 +77,13 @@ BREAKS = [
     (
         "signal beats a timeout",
         COMMIT,
-        "when mail.early > b.early then 'beaten'",
+        "when mail.early > b.early then 'inbox_changed'",
         "",
         "tests/integration/test_wakeups.py",
     ),
     (
         "schedule's token",
-        "migrations/0007_schedules.sql",
+        f"{SQL}/schedules.sql",
         "(scope, name, token) = (p_scope, p_name, p_old)",
         "(scope, name) = (p_scope, p_name)",
         "tests/integration/test_governing.py -k overwrite",
@@ -81,19 +93,11 @@ BREAKS = [
 
 def first_failure(path, old, new, tests):
     with tempfile.TemporaryDirectory() as name:
-        tree = Path(name)
-        for part in ("core", "adapters", "migrations", "tests", "examples"):
-            shutil.copytree(ROOT / part, tree / part, symlinks=True)
-        shutil.copy(ROOT / "pyproject.toml", tree)
-        text = (tree / path).read_text("utf-8")
-        assert text.count(old) == 1, f"{path} has {old!r} {text.count(old)} times"
-        (tree / path).write_text(text.replace(old, new), "utf-8")
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(map(str, [tree / "core", tree / "adapters/postgres"])),
-            "STEPWELL_NO_SHRINK": "1",
-        }
+        tree = Tree(Path(name))
+        tree.replace(path, old, new)
+        tree.where["env"]["STEPWELL_NO_SHRINK"] = "1"
         command = [sys.executable, "-m", "pytest", "-qx", "--tb=no", "--timeout=60", *tests.split()]
-        ran = subprocess.run(command, cwd=tree, env=environment, capture_output=True, text=True)
+        ran = subprocess.run(command, capture_output=True, text=True, **tree.where)
     found = re.search(r"^FAILED (\S+)", ran.stdout, re.MULTILINE)
     return found and found[1]
 

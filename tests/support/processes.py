@@ -30,18 +30,19 @@ class Ledger:
         until((self.directory / gate).exists, f"the gate {gate}", deadline=120)
 
 
-def spawn(db, *arguments, stderr=None):
+def spawn(db, *arguments, stderr=None, tree=None):
     """A Python process that is killed, if need be, when the test ends."""
-    process = subprocess.Popen([sys.executable, *map(str, arguments)], cwd=ROOT, stderr=stderr)
+    where = tree.where if tree else {"cwd": ROOT}
+    process = subprocess.Popen([sys.executable, *map(str, arguments)], stderr=stderr, **where)
     db.callback(process.wait)
     db.callback(process.kill)
     return process
 
 
-def spawn_worker(db, module, ledger, url=None, stderr=None, **options):
+def spawn_worker(db, module, ledger, url=None, stderr=None, tree=None, **options):
     """A process that runs the flows in `module.FLOWS`, with the ledger as their resources."""
     options = json.dumps(db.address(url) | options)
-    return spawn(db, "-m", __name__, module, ledger.directory, options, stderr=stderr)
+    return spawn(db, "-m", __name__, module, ledger.directory, options, stderr=stderr, tree=tree)
 
 
 if __name__ == "__main__":

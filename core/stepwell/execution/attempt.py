@@ -21,7 +21,7 @@ from stepwell.execution.view import View
 from stepwell.graph.compiler import Program
 from stepwell.graph.parts import Body
 from stepwell.limits import MAX_GENERATIONS
-from stepwell.machine import Task
+from stepwell.machine import Run, Task
 from stepwell.machine.model.commands import AttemptReport
 from stepwell.machine.model.results import NodeResult
 from stepwell.values.shape import Json, Shape
@@ -47,8 +47,11 @@ class AttemptHost(Protocol):
     def callee(self, program: Program) -> Program:
         """See `Callees`. It may be called on any thread."""
 
-    def late(self, task: Task, report: AttemptReport) -> None:
-        """A once-effect has reported after the run stopped waiting for it."""
+    def keep_evidence(self, run: Run, report: AttemptReport, revision: int = 0) -> None:
+        """Keep the report of a once-effect that its run has stopped waiting for.
+
+        With a `revision`, keep it only if the holder of its permit did not commit that revision.
+        """
 
 
 class Attempt:
@@ -166,7 +169,7 @@ class Attempt:
     def tell_late(self, report: AttemptReport) -> None:
         failure = report.result.failure
         if self.task.visit.permit and not (failure and failure.type == "CancelledError"):
-            self._host.late(self.task, report)
+            self._host.keep_evidence(self.task.run, report)
 
     async def _run_and_tell(self, begun: asyncio.Event) -> AttemptReport:
         try:

@@ -57,6 +57,8 @@ class Faults:
 
     def heard(self, record: MemoryRun, report: AttemptReport) -> AttemptReport:
         """The report, or a failure in its place if its result is to be lost."""
+        if not self.lost_results:
+            return report
         visit = report.visit
         may_lose = not report.result.failure and visit.undoes is None
         if not (may_lose and _take(self.lost_results, visit.node)):

@@ -51,7 +51,6 @@ class Gates:
         return True
 
     def leave(self, record: MemoryRun) -> None:
-        record.admitted = False
         for id in list(record.tickets):
             self._give_back(record, id)
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import attrs
 
 from stepwell.client.store import LateResult, StoredItem
-from stepwell.execution.view import View
+from stepwell.execution.claim import Claim
 from stepwell.machine import Run
 from stepwell.machine.model.events import Event
 from stepwell.machine.model.messages import Message
@@ -22,7 +22,8 @@ class MemoryMoment(NamedTuple):
 @attrs.define(eq=False)
 class MemoryRun:
     run: Run
-    view: View | None = None
+    claim: Claim | None = None
+    """The worker's last one. If that has ended, the next takes over its decoded state."""
     log: list[MemoryMoment] = attrs.Factory(list)
     inbox: list[Message] = attrs.Factory(list)
     receipts: dict[str, str] = attrs.Factory(dict)
@@ -34,11 +35,14 @@ class MemoryRun:
     """Its one valid entry in the queue."""
     tickets: dict[str, bool] = attrs.Factory(dict)
     """By gate: whether it has been let through."""
-    admitted: bool = False
     inherited: bool = False
     """Whether its worker crashed while it held it."""
     unheard: dict[int, NodeResult] = attrs.Factory(dict)
     """By visit: what once-effects came to whose results a test has had lost."""
+
+    @property
+    def is_held(self) -> bool:
+        return self.claim is not None and self.claim.state != "ended"
 
     @property
     def is_limited(self) -> bool:

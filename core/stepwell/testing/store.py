@@ -164,7 +164,6 @@ class MemoryStore:
     ) -> bool:
         record, moment = self._runs[loaded.run.scope, loaded.run.id], decide(loaded)
         self._worker.commit(record, moment)
-        self._worker.enqueue(record)
         return bool(moment.events)
 
     @_at_once
@@ -176,7 +175,6 @@ class MemoryStore:
             ]
             record.receipts.pop(CANCEL_ID, None)
             self._worker.commit(record, moment)
-            self._worker.enqueue(record)
         return True
 
     def find(self, scope: str, search: Search) -> Op[list[RunSummary]]:

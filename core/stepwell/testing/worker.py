@@ -3,25 +3,22 @@
 import heapq
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from stepwell.client.store import LateResult, StoredItem, output_stream
 from stepwell.errors import RunFailed, UnknownFlow
 from stepwell.execution.attempt import Attempt
-from stepwell.execution.deploys import examine
+from stepwell.execution.claim import Claim
 from stepwell.execution.items import emitted_text
-from stepwell.execution.validation import validate_inbox
-from stepwell.execution.view import View
 from stepwell.format import dump_events, load_run
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
 from stepwell.graph.parts import Body
 from stepwell.limits import MAX_PRIORITY
-from stepwell.machine import Disposition, Moment, Run, Task, decide, plan
-from stepwell.machine.gates import ends_admission, gates, needs_admission
-from stepwell.machine.lifecycle.takeover import may_start_nodes
-from stepwell.machine.model.commands import Advance, AttemptReport, Resolve
+from stepwell.machine import Disposition, Moment, Run, decide
+from stepwell.machine.gates import gates
+from stepwell.machine.model.commands import AttemptReport, Resolve
 from stepwell.machine.model.messages import Content, Message, Stop
 from stepwell.testing.faults import Faults, truth
 from stepwell.testing.gates import Gates
@@ -32,7 +29,7 @@ from stepwell.values.text import dumps
 
 
 class MemoryWorker:
-    """The `Surroundings` of its attempts."""
+    """The `ClaimHost` of its runs. It holds each until it parks, and moves them in turn."""
 
     def __init__(
         self,
@@ -41,7 +38,7 @@ class MemoryWorker:
         resources: object,
         clock: int,
     ) -> None:
-        self.clock, self.resources = clock, resources
+        self.clock, self.resources, self.draining = clock, resources, False
         self.runs: dict[tuple[str, str], MemoryRun] = {}
         self.streams = defaultdict[tuple[str, str], MemoryStream](MemoryStream)
         self.feeds = defaultdict[str, list[tuple[MemoryRun, MemoryMoment]]](list)
@@ -53,7 +50,8 @@ class MemoryWorker:
         self.schedules = Schedules(self)
         self.gates = Gates(self.enqueue, self.later)
         self._queue: list[tuple[int, int, bool, int, MemoryRun | Callable[[], None]]] = []
-        self._stepping: dict[MemoryRun, list[Attempt]] = {}
+        self._stepping: set[MemoryRun] = set()
+        """The runs whose nodes are being called. A node may call the runner in turn."""
         self._counter = itertools.count(1)
         self._holder = 1
         self.faults, self.commits = Faults(), 0
@@ -74,7 +72,7 @@ class MemoryWorker:
         for record in self.runs.values():
             stored = [dump_events(entry.events) for entry in record.log]
             record.run = load_run(Run(record.run.scope, record.run.id), stored, record.run.revision)
-            record.view, record.admitted = None, False
+            record.claim = None
             self.enqueue(record, now=bool(record.run.suspension("definition_mismatch")))
         self.schedules.restart()
 
@@ -93,84 +91,91 @@ class MemoryWorker:
             if turn != record.turn or record in self._stepping or record.run.flow not in self.names:
                 continue
             self.clock = max(self.clock, time)
-            self._stepping[record], was_closing = [], record.run.closing
+            self._stepping.add(record)
             try:
-                reports: list[AttemptReport] = []
-                if (moment := self._advance(record, reports)) and self._try_commit(
-                    record, moment, reports
-                ):
-                    return moment
+                moment = self._next_moment(record)
+            except BaseException:
+                record.claim = None  # Its attempts will never report.
+                raise
             finally:
-                del self._stepping[record]
-                # A cancel may have closed the wait that the deployed code did not fit.
-                self.enqueue(record, now=record.run.closing != was_closing)
+                self._stepping.remove(record)
+                self.enqueue(record, now=record.is_held)
+            if moment and moment.events:
+                return moment
         return None
 
-    def _try_commit(self, record: MemoryRun, moment: Moment, reports: list[AttemptReport]) -> bool:
-        if not moment.events:
-            self.commit(record, moment)
-            record.inherited = False
-            return True
+    def _next_moment(self, record: MemoryRun) -> Moment | None:
+        """Do what the run's claim asks for, until that commits a moment or ends."""
+        claim = self._claim(record)
+        while claim.state != "ended":
+            if attempts := claim.start_attempts():
+                self._run_attempts(record, claim, attempts)
+            match claim.next_state():
+                case "loading":
+                    claim.loaded(
+                        self.graphs[record.run.fingerprint], record.run, tuple(record.inbox)
+                    )
+                case "at_gates":
+                    graph = self.graphs[record.run.fingerprint]
+                    if self.gates.admit(record, graph.name, gates(graph, record.run), self.clock):
+                        claim.admitted()
+                    else:
+                        claim.refused("limited")
+                case "suspect":
+                    claim.isolate()
+                case "deciding":
+                    return self._commit_or_crash(record, claim)
+        if record.run.ending:  # One of its own nodes has terminated it.
+            self.gates.leave(record)
+        return None
+
+    def _claim(self, record: MemoryRun) -> Claim:
+        last, run = record.claim, record.run
+        if last and last.state != "ended":
+            return last
+        program = self.programs.get(run.fingerprint)
+        claim = record.claim = Claim(
+            self,
+            run,
+            program,
+            self._emit,
+            holder=self._holder,
+            inherited=record.inherited,
+            always_alone=True,
+        )
+        claim.view = last.view if last and last.run.state is run.state else None
+        return claim
+
+    def _run_attempts(self, record: MemoryRun, claim: Claim, attempts: list[Attempt]) -> None:
+        reports = {report.visit.node: report for report in self._caller.attempt(attempts)}
+        for attempt in attempts:
+            visit, report = attempt.task.visit, reports[attempt.task.visit.node]
+            if attempt.error and visit.undoes is None:
+                record.errors[visit.node] = attempt.error
+            claim.reported(attempt, self.faults.heard(record, report))
+
+    def _commit_or_crash(self, record: MemoryRun, claim: Claim) -> Moment | None:
+        """Commit the claim's next moment, unless the test has asked for a crash before it."""
+        moment, reports = claim.propose().moment, claim.reports
         nodes = [report.visit.node for report in reports]
-        crashes = self.faults.crashes
-        committed = not (crashes and self.faults.crashes_now("before", self.commits + 1, nodes))
-        if committed:
-            self.commit(record, moment)
-            self.commits, self.reported, record.inherited = self.commits + 1, nodes, False
-        else:
+        may_crash = moment.events and self.faults.crashes
+        if may_crash and self.faults.crashes_now("before", self.commits + 1, nodes):
             for report in reports:
                 record.unheard.setdefault(report.visit.number, report.result)
-        if not committed or (crashes and self.faults.crashes_now("after", self.commits, nodes)):
-            record.inherited = not committed or moment.disposition is Disposition.CONTINUE
+            record.inherited = True
             self.restart(None)
-        return committed
-
-    def _advance(self, record: MemoryRun, reports: list[AttemptReport]) -> Moment | None:
-        graph = self.graphs[record.run.fingerprint]
-        advance = Advance(
-            reports, record.inbox, holder=self._holder, inherited=record.inherited, alone=True
-        )
-        if program := self.programs.get(graph.fingerprint):
-            if may_start_nodes(advance):
-                if self._is_admitted(record, graph):
-                    reports += self._attempt(record, program)
-                elif needs_admission(graph, record.run, self.clock) and not record.inbox:
-                    return None
-            advance.staying = not graph.limits or record.admitted
-        elif isinstance(
-            found := examine(self.programs.values(), graph, record.run, record.inbox), str
-        ):
-            advance.mismatch = found
-        else:
-            record.view = None
-            return decide(found[0].graph, record.run, found[1], self.clock)
-        if record.run.ending:
-            return None  # One of its own nodes has terminated it.
-        advance.messages = tuple(record.inbox)
-        if program and (record.inbox or record.run.waits):
-            advance.rejections = validate_inbox(program, record.run, record.inbox)
-        return decide(graph, record.run, advance, self.clock)
-
-    def _is_admitted(self, record: MemoryRun, graph: Graph) -> bool:
-        if not record.admitted and needs_admission(graph, record.run, self.clock):
-            record.admitted = self.gates.admit(
-                record, graph.name, gates(graph, record.run), self.clock
-            )
-        return record.admitted or not graph.limits
-
-    def _attempt(self, record: MemoryRun, program: Program) -> list[AttemptReport]:
-        view = record.view = record.view or View(program, record.run.state)
-        tasks = plan(program.graph, record.run, self.clock, self._holder)
-        attempts = self._stepping[record] = [
-            Attempt(self, program, task, view, self._emit) for task in tasks
-        ]
-        reports = self._caller.attempt(attempts)
-        for attempt in attempts:
-            if attempt.error and attempt.task.visit.undoes is None:
-                record.errors[attempt.task.visit.node] = attempt.error
-        return (
-            [self.faults.heard(record, r) for r in reports] if self.faults.lost_results else reports
-        )
+            return None
+        claim.committed()
+        record.inherited = False
+        if claim.state == "ended":
+            self.gates.leave(record)
+        self._store(record, moment)
+        if moment.events:
+            self.commits, self.reported = self.commits + 1, nodes
+        if may_crash and self.faults.crashes_now("after", self.commits, nodes):
+            record.inherited = moment.disposition is Disposition.CONTINUE
+            self.restart(None)
+        return moment
 
     def resolve_effects(self) -> int:
         stuck = [
@@ -185,7 +190,6 @@ class MemoryWorker:
                 Resolve(visit, truth(record, visit)),
             )
             self.commit(record, decide(graph, record.run, command, self.clock))
-            self.enqueue(record)
         return len(stuck)
 
     @property
@@ -200,19 +204,23 @@ class MemoryWorker:
 
     def create(self, moment: Moment) -> MemoryRun:
         record = self.runs[moment.run.scope, moment.run.id] = MemoryRun(moment.run)
-        self.commit(record, moment)
+        self._store(record, moment)
         self.enqueue(record)
         return record
 
     def commit(self, record: MemoryRun, moment: Moment) -> None:
+        """Store a moment that a client has decided."""
+        if record.claim:
+            record.claim.notify()
+        if moment.disposition is not Disposition.CONTINUE and record not in self._stepping:
+            if record.claim:
+                record.claim.end()
+            self.gates.leave(record)
+        self._store(record, moment)
+        self.enqueue(record)
+
+    def _store(self, record: MemoryRun, moment: Moment) -> None:
         del record.inbox[: len(moment.taken)]
-        graph = self.graphs[moment.run.fingerprint]
-        if record.tickets or record.admitted:
-            goes_on = moment.disposition is Disposition.CONTINUE and not moment.run.suspensions
-            if not goes_on:
-                self.gates.leave(record)
-            elif ends_admission(graph, record.run, moment.run, moment.events):
-                record.admitted = False
         if not moment.events:
             return
         record.log.append(MemoryMoment(moment.run.revision, moment.at, moment.events))
@@ -220,7 +228,8 @@ class MemoryWorker:
         self.feeds[scope].append((record, record.log[-1]))
         for stream, value in moment.items:
             self.add_item(scope, stream, dumps(value))
-        record.view = record.view and record.view.after(moment.events, moment.run.state)
+        if moment.run.ending:
+            record.claim = None
         record.children += map(self.create, moment.children)
         for id, content in moment.messages:
             if receiver := self.runs.get((scope, id)):  # A loaded run may lack its parent.
@@ -241,9 +250,10 @@ class MemoryWorker:
         record.inbox.append(Message(next(self._counter), self.clock, content))
         if len(record.inbox) == 1:
             self.enqueue(record)
-        for attempt in self._stepping.get(record, ()) if isinstance(content, Stop) else ():
-            if not attempt.task.visit.must_finish:
-                attempt.interrupt()
+        if record.claim:
+            record.claim.notify()
+            if isinstance(content, Stop):  # No moment can take it before the running nodes return.
+                record.claim.interrupt_for_cancel()
 
     def enqueue(self, record: MemoryRun, *, now: bool = False) -> None:
         run, record.turn = record.run, next(self._counter)
@@ -281,6 +291,9 @@ class MemoryWorker:
         if graph.fingerprint not in self.programs:
             raise UnknownFlow(f"{graph.name!r} was not given to this Runner, or has changed since")
 
-    def late(self, task: Task, report: AttemptReport) -> None:
-        late = LateResult(task.visit.node, task.visit.attempt, self.clock, report.result)
-        self.runs[task.run.scope, task.run.id].evidence.append(late)
+    def keep_evidence(self, run: Run, report: AttemptReport, revision: int = 0) -> None:
+        late = LateResult(report.visit.node, report.visit.attempt, self.clock, report.result)
+        self.runs[run.scope, run.id].evidence.append(late)
+
+    def deployed(self) -> Iterable[Program]:
+        return self.programs.values()

@@ -76,6 +76,8 @@ def status(
         problems.append(f"a run has been due for {words.length(found.backlog_age)}")
     if max_suspended is not None and found.suspended > max_suspended:
         problems.append(f"{words.counted(found.suspended, 'run')} suspended")
+    if found.set_aside:
+        problems.append(f"{words.counted(found.set_aside, 'run')} set aside for a newer Stepwell")
     if cli.out.as_json:
         cli.out.json({"healthy": not problems, "problems": problems} | plain(found))
     else:
@@ -90,8 +92,6 @@ def status(
             "Backlog": f"{words.counted(found.backlog, 'run')} due{waited}",
             "Suspended": words.counted(found.suspended, "run") + f": {where}" * bool(where),
         }
-        if found.set_aside:
-            facts["Set aside"] = f"{words.counted(found.set_aside, 'run')}, for newer workers"
         cli.out.table([styled(name, "heading"), value] for name, value in facts.items())
         if found.workers:
             cli.out.line()

@@ -235,11 +235,11 @@ begin
     return false;
 end $$;
 
--- Stores the late result of a once-effect, unless the moment at `p_revision` is the caller's: then
--- the result counted after all.
+-- Stores the late result of a once-effect, unless the holder of its permit committed the moment at
+-- `p_revision`: then the result counted after all.
 create function keep_evidence(
     p_epoch uuid, p_scope text, p_run text, p_visit bigint, p_attempt integer, p_permit bigint,
-    p_node text, p_result json, p_revision bigint, p_token bigint
+    p_node text, p_result json, p_revision bigint
 ) returns void language plpgsql set search_path from current set jit = off
 set enable_seqscan = off as $$
 begin
@@ -248,7 +248,7 @@ begin
     select p_scope, p_run, p_visit, p_attempt, clock_timestamp(), p_node, p_result, p_permit
     where exists (select from runs where (scope, id) = (p_scope, p_run) for key share) and not exists (
         select from moments
-        where (scope, run_id, revision, token) = (p_scope, p_run, p_revision, p_token)
+        where (scope, run_id, revision, token) = (p_scope, p_run, p_revision, p_permit)
     ) on conflict do nothing;
 end $$;
 

@@ -126,6 +126,8 @@ begin
         where fingerprint = any (w.fingerprints)
     )) order by w.started_at), '[]') into live_workers
     from workers w where w.expires_at > v_now;
-    set_aside := (select count(*) from runs where needs_format is not null and ended_at is null);
+    select count(*) into set_aside from runs
+    where ended_at is null
+        and needs_format > (select coalesce(max(format), 0) from workers where expires_at > v_now);
     migration := (select max(name collate "C") from stepwell_migrations);
 end $$;

@@ -1,14 +1,15 @@
 -- Live workers, and the claims that they hold.
 
 create function register_worker(
-    p_epoch uuid, p_id bigint, p_name text, p_fingerprints json, p_lease bigint, p_functions text
+    p_epoch uuid, p_id bigint, p_name text, p_fingerprints json, p_lease bigint, p_functions text,
+    p_format integer
 ) returns void language plpgsql set search_path from current as $$
 begin
     perform check_epoch(p_epoch);
     delete from workers where expires_at < clock_timestamp() - interval '7 days';
-    insert into workers (id, name, fingerprints, started_at, expires_at, functions) values (
+    insert into workers (id, name, fingerprints, started_at, expires_at, functions, format) values (
         p_id, p_name, array(select json_array_elements_text(p_fingerprints)), clock_timestamp(),
-        clock_timestamp() + p_lease * interval '1 microsecond', p_functions
+        clock_timestamp() + p_lease * interval '1 microsecond', p_functions, p_format
     ) on conflict do nothing;
 end $$;
 

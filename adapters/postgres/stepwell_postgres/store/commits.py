@@ -8,6 +8,7 @@ import psycopg
 
 from stepwell.client.ops import Op
 from stepwell.client.store import output_stream
+from stepwell.execution.claim import Refusal
 from stepwell.format import StoredMoment, dump_content, dump_events, dump_outcome
 from stepwell.graph.graph import Graph
 from stepwell.machine import Moment
@@ -16,9 +17,7 @@ from stepwell_postgres.store import hints
 from stepwell_postgres.store.identity import Identity
 from stepwell_postgres.transport.requests import call
 
-Verdict: TypeAlias = Literal[
-    "ok", "has_messages", "busy", "claim_lost", "revision_changed", "inbox_changed"
-]
+Verdict: TypeAlias = Literal["ok", "has_messages"] | Refusal
 _LONGEST_OUTCOME = 1_500
 """Longer ones would be stored twice for little gain: their runs are folded for a result."""
 

@@ -7,7 +7,7 @@ import attrs
 
 from stepwell.client.ops import Op
 from stepwell.client.store import LateResult, LoadedRun
-from stepwell.errors import DecodeError
+from stepwell.errors import DecodeError, NewerFormat
 from stepwell.format import (
     NEWEST,
     LoadCost,
@@ -30,6 +30,9 @@ class RunWithInbox:
     loaded: LoadedRun
     cost: LoadCost
     messages: list[Message]
+    newer_message: NewerFormat | None = None
+    """If one is in a newer format, all are left in the inbox, so that they stay in order."""
+    has_unread_stop: bool = False
 
 
 def read_runs(
@@ -49,7 +52,7 @@ def read_runs(
     readings: list[RunWithInbox | DecodeError | None] = []
     for (run, cost), rows in zip(known, parts, strict=True):
         try:
-            readings.append(_reading(run, cost, rows))
+            readings.append(_assemble(run, cost, rows))
         except DecodeError as error:
             if any(row[1] == "snapshot" for row in rows):
                 readings += yield from read_runs(identity, [(run, cost)], scope, snapshot_format=0)
@@ -58,8 +61,8 @@ def read_runs(
     return readings
 
 
-def _reading(run: Run, cost: LoadCost, rows: Rows) -> RunWithInbox | None:
-    header, moments, messages, pending, evidence = None, [], [], [], []
+def _assemble(run: Run, cost: LoadCost, rows: Rows) -> RunWithInbox | None:
+    header, moments, inbox, evidence = None, [], [], []
     for _, part, number, at, head, body in sorted(rows, key=itemgetter(2)):
         if part == "moment":
             moments.append((int(head), body))
@@ -70,20 +73,25 @@ def _reading(run: Run, cost: LoadCost, rows: Rows) -> RunWithInbox | None:
             run, cost = load_snapshot(int(head), body), LoadCost.of_snapshot(body)
         elif part == "evidence":
             evidence.append(LateResult(head, number, at, load_result(body)))
-        elif body:
-            messages.append(Message(number, at, load_content(head.partition("\n")[0], body)))
         else:
-            pending.append(UnreadMessage(at, head.partition("\n")[2] or None))
+            inbox.append((number, at, *head.split("\n", 1), body))
     if header is None:
         return None
-    revision, now, held = header
-    evidence.sort(key=lambda late: late.at)
+    try:
+        messages = [
+            Message(n, at, load_content(kind, body)) for n, at, kind, _, body in inbox if body
+        ]
+        newer = None
+    except NewerFormat as error:
+        messages, newer = [], error
+    left = [(at, kind, name) for _, at, kind, name, body in inbox if newer or not body]
+    revision, now, hold = header
     loaded = LoadedRun(
         load_run(run, moments, revision),
         now,
-        held == "claimed",
-        pending,
-        evidence,
-        held == "limited",
+        claimed=hold == "claimed",
+        inbox=[UnreadMessage(at, name or None) for at, _, name in left],
+        evidence=sorted(evidence, key=lambda late: late.at),
+        limited=hold == "limited",
     )
-    return RunWithInbox(loaded, cost, messages)
+    return RunWithInbox(loaded, cost, messages, newer, any(kind == "stop" for _, kind, _ in left))

@@ -1,4 +1,4 @@
-"""The worker: `claimer` takes due runs, `claim` moves one, `committer` stores many at once."""
+"""The worker: `claimer` takes due runs, `held_run` moves one, `batches` stores many at once."""
 
 from stepwell_postgres.worker.worker import Worker
 

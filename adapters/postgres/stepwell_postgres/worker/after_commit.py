@@ -65,12 +65,10 @@ class AfterCommit:
         query.best_effort = True
         self._begin()
 
-    def keep_evidence(
-        self, run: Run, report: AttemptReport, revision: int = 0, token: int = 0
-    ) -> None:
+    def keep_evidence(self, run: Run, report: AttemptReport, revision: int = 0) -> None:
         visit = report.visit
         key = run.scope, run.id, visit.number, visit.attempt, visit.permit
-        rest = visit.node, dump_result(report.result), revision, token
+        rest = visit.node, dump_result(report.result), revision
         self._queries[key] = call("keep_evidence", self._identity.epoch, *key, *rest)
         self._begin()
 

@@ -1,4 +1,4 @@
-"""Group commit, and its twins for loads and gates: whatever is ready shares one round trip."""
+"""Commits, loads and gates in batches: whatever is ready shares one round trip."""
 
 import asyncio
 import logging
@@ -6,14 +6,15 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 
+from stepwell.errors import DecodeError, NewerFormat
 from stepwell.graph.graph import Graph
 from stepwell.values.text import dumps
 from stepwell_postgres.store.commits import Entry, commit_or_bisect
-from stepwell_postgres.store.loading import read_runs
+from stepwell_postgres.store.loading import RunWithInbox, read_runs
 from stepwell_postgres.store.runs import PostgresStore
 from stepwell_postgres.transport.pools import AsyncTransport
 from stepwell_postgres.transport.requests import MOST_BYTES, MOST_ITEMS, call
-from stepwell_postgres.worker.held_run import Claim
+from stepwell_postgres.worker.held_run import HeldRun
 from stepwell_postgres.worker.options import Options
 
 log = logging.getLogger("stepwell")
@@ -22,33 +23,33 @@ LANES = 2
 """While the database stores one batch, Python prepares the next."""
 _SMALL_BATCH = 16
 _MOST_AT_GATES = 100
-"""The gates of all workers wait for such a batch."""
+"""A batch holds the lock of the gates, for which all workers wait."""
 
 
 class Queue:
-    """Claims that wait for a round trip. No timer waits for a batch to fill."""
+    """Runs that wait for a round trip. No timer waits for a batch to fill."""
 
     def __init__(self) -> None:
-        self.claims = deque[Claim]()
+        self.runs = deque[HeldRun]()
         self._ready = asyncio.Event()
 
-    def add(self, claim: Claim) -> None:
-        if not self.claims:
+    def add(self, held: HeldRun) -> None:
+        if not self.runs:
             self._ready.set()
-        self.claims.append(claim)
+        self.runs.append(held)
 
-    def take(self, most: int) -> list[Claim]:
-        return [self.claims.popleft() for _ in range(min(len(self.claims), most))]
+    def take(self, most: int) -> list[HeldRun]:
+        return [self.runs.popleft() for _ in range(min(len(self.runs), most))]
 
     async def wait(self) -> None:
-        while not self.claims:
+        while not self.runs:
             self._ready.clear()
             await self._ready.wait()
 
 
 async def serve_commits(
     queue: Queue,
-    held: Collection[Claim],
+    all_held: Collection[HeldRun],
     callees: dict[str, Graph],
     transport: AsyncTransport,
     store: PostgresStore,
@@ -57,14 +58,14 @@ async def serve_commits(
     """`callees` are flows that must be stored before any child of theirs."""
     while True:
         await queue.wait()
-        claims: list[Claim] = []
+        runs: list[HeldRun] = []
         entries: list[Entry] = []
-        # A share, or runs that move in step would all take one lane.
-        most, size = min(max(-(-len(held) // LANES), _SMALL_BATCH), MOST_ITEMS), 0
-        while queue.claims and len(claims) < most and size < MOST_BYTES:
-            claim = queue.claims.popleft()
-            if entry := claim.propose():
-                claims.append(claim)
+        # Cap the batch, so that both commit lanes get work when all runs are ready at once.
+        most, size = min(max(-(-len(all_held) // LANES), _SMALL_BATCH), MOST_ITEMS), 0
+        while queue.runs and len(runs) < most and size < MOST_BYTES:
+            held = queue.runs.popleft()
+            if entry := held.propose():
+                runs.append(held)
                 entries.append(entry)
                 size += len(entry.events) + sum([len(text) for _, text in entry.deliveries])
         for graph in list(callees.values()):
@@ -80,8 +81,8 @@ async def serve_commits(
             )
             if options.telemetry:
                 options.telemetry.committed(verdicts)
-            for claim, verdict in zip(claims, verdicts, strict=True):
-                claim.judged(verdict, expires)
+            for held, verdict in zip(runs, verdicts, strict=True):
+                held.answered(verdict, expires)
 
 
 async def serve_gates(
@@ -89,25 +90,72 @@ async def serve_gates(
 ) -> None:
     while True:
         await queue.wait()
-        claims = queue.take(_MOST_AT_GATES)
-        batch = dumps([claim.application() for claim in claims])
+        runs = queue.take(_MOST_AT_GATES)
+        batch = dumps([held.request_at_gates() for held in runs])
         verdicts = await transport.reply_to(call("pass_gates", store.identity.epoch, batch))
-        for claim, (verdict,) in zip(claims, verdicts, strict=True):
-            claim.gated(verdict)
+        for held, (verdict,) in zip(runs, verdicts, strict=True):
+            if verdict == "admitted":
+                held.admitted()
+            else:
+                held.refused(verdict)
         passed()
 
 
 async def serve_loads(queue: Queue, transport: AsyncTransport, store: PostgresStore) -> None:
     while True:
         await queue.wait()
-        claims = queue.take(MOST_ITEMS)
-        known = [(claim.run, claim.cost) for claim in claims]
-        readings = await transport.run(read_runs(store.identity, known))
-        for claim, reading in zip(claims, readings, strict=True):
+        runs = queue.take(MOST_ITEMS)
+        known = [(held.claim.run, held.cost) for held in runs]
+        unreadable: dict[HeldRun, NewerFormat] = {}
+        loads = await transport.run(read_runs(store.identity, known))
+        for held, found in zip(runs, loads, strict=True):
             try:
-                claim.graph = claim.graph or await transport.run(
-                    store.graph(claim.claimed.fingerprint)
+                graph = held.claim.graph or await transport.run(
+                    store.graph(held.claimed.fingerprint)
                 )
-                claim.loaded(reading)
+                _hand_over(held, graph, found)
+            except NewerFormat as error:
+                unreadable[held] = error
             except Exception as error:  # Whatever one run's rows hold, the others go on.
-                claim.give_up(error)
+                held.fail(error)
+        if unreadable:
+            await _set_aside(unreadable, transport, store)
+
+
+def _hand_over(held: HeldRun, graph: Graph, found: RunWithInbox | DecodeError | None) -> None:
+    if isinstance(found, DecodeError):
+        raise found
+    if found is None:
+        held.drop()
+        return
+    if found.newer_message:
+        # No moment can commit past a stop that it has not taken.
+        if found.has_unread_stop or not held.claim.has_work_in_hand:
+            raise found.newer_message
+        held.claim.is_leaving = True  # Its results are committed first, and so are not lost.
+    held.loaded(graph, found)
+
+
+async def _set_aside(
+    unreadable: dict[HeldRun, NewerFormat], transport: AsyncTransport, store: PostgresStore
+) -> None:
+    """Leave runs that have something in a newer format to the workers that can read it."""
+    batch = [
+        held.keys()
+        | {"format": min(error.format, 2**15 - 1), "interrupted": held.claim.is_interrupted}
+        for held, error in unreadable.items()
+    ]
+    rows = await transport.reply_to(call("set_aside", store.identity.epoch, dumps(batch)))
+    first, error = next(iter(unreadable.items()))
+    scope, id = first.claimed.scope, first.claimed.id
+    log.warning(
+        "run %r in scope %r is left to newer workers, with %d more: %s",
+        *(id, scope, len(unreadable) - 1, error),
+        extra={"scope": scope, "run_id": id},
+    )
+    for number, held in enumerate(unreadable, start=1):
+        if (number,) in rows:
+            held.claim.notify()
+            held.refused("busy")
+        else:
+            held.drop()

@@ -12,7 +12,7 @@ from stepwell_postgres.store import hints
 from stepwell_postgres.store.identity import Identity
 from stepwell_postgres.transport.pools import AsyncTransport
 from stepwell_postgres.transport.requests import array, call
-from stepwell_postgres.worker.held_run import Claim, Claimed
+from stepwell_postgres.worker.held_run import Claimed, HeldRun
 from stepwell_postgres.worker.options import Options
 
 _MOST_AT_ONCE = 500
@@ -25,7 +25,7 @@ class Claimer:
         transport: AsyncTransport,
         identity: Identity,
         worker: int,
-        held: Collection[Claim],
+        all_held: Collection[HeldRun],
         hold: Callable[[Claimed], None],
         hint: Callable[[str], object],
         limited: Collection[str],
@@ -35,7 +35,7 @@ class Claimer:
         self._limited, self._share = dumps(sorted(limited)) if limited else None, share
         self._last_scope = ""
         self._options, self._transport, self._identity = options, transport, identity
-        self._worker, self._held, self._hold, self._hint = worker, held, hold, hint
+        self._worker, self._held, self._hold, self._hint = worker, all_held, hold, hint
         self._turn = asyncio.Lock()
         self._fingerprints = array(options.programs)
         self._wanted = asyncio.Event()
@@ -94,7 +94,7 @@ class Claimer:
             self._next_sweep = began + options.poll / 2
         examiner = self._worker if began >= self._next_examination else None
         # After an outage our own leases may have lapsed, with their nodes still running.
-        own = array([str(claim.claimed.token) for claim in self._held])
+        own = array([str(held.claimed.token) for held in self._held])
         limit = min(self.room, _MOST_AT_ONCE)
         arguments: tuple[object, ...] = self._fingerprints, options.lease_micros, limit, own
         arguments += self._last_scope, self._limited, sweep, examiner, NEWEST

@@ -13,12 +13,12 @@ from typing import Any
 from stepwell.client.observers import ObserverThread
 from stepwell.client.store import Header
 from stepwell.execution.threads import Threads
+from stepwell.format import NEWEST
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
 from stepwell.graph.parts import Body
-from stepwell.machine import Moment, Task
+from stepwell.machine import Moment
 from stepwell.machine.gates import capacities
-from stepwell.machine.model.commands import AttemptReport
 from stepwell.times import SECOND
 from stepwell.values.text import dumps
 from stepwell_postgres import sql
@@ -33,7 +33,7 @@ from stepwell_postgres.transport.requests import Query, call
 from stepwell_postgres.worker import batches, collector
 from stepwell_postgres.worker.after_commit import AfterCommit
 from stepwell_postgres.worker.claimer import Claimer
-from stepwell_postgres.worker.held_run import Claim, Claimed
+from stepwell_postgres.worker.held_run import Claimed, HeldRun
 from stepwell_postgres.worker.isolation import Isolation
 from stepwell_postgres.worker.options import Options
 from stepwell_postgres.worker.parked import ParkedRuns
@@ -48,7 +48,7 @@ _BUDGET = 1.0
 
 
 class Engine:
-    """The `Host` of its claims.
+    """The `Host` of the runs that it holds.
 
     `on_failure` is called if the worker cannot go on. `close` then raises the reason.
     """
@@ -66,14 +66,15 @@ class Engine:
         )
         self.resources, self.telemetry = options.resources, options.telemetry
         self.draining = False
-        self._held: set[Claim] = set()
-        self._by_key: dict[str, Claim] = {}
+        self._held: set[HeldRun] = set()
+        self._by_key: dict[str, HeldRun] = {}
         self._idle = asyncio.Event()
-        self._loads, self._commits = batches.Queue(), batches.Queue()
-        self.load: Callable[[Claim], None] = self._loads.add
-        self.commit: Callable[[Claim], None] = self._commits.add
-        self._gates = batches.Queue()
-        self.gate: Callable[[Claim], None] = self._gates.add
+        self._loads, self._commits, self._gates = batches.Queue(), batches.Queue(), batches.Queue()
+        self._queues: dict[str, Callable[[HeldRun], None]] = {
+            "loading": self._loads.add,
+            "at_gates": self._gates.add,
+            "deciding": self._commits.add,
+        }
         self._due_hints = {hints.due(fingerprint) for fingerprint in options.programs} | {
             hints.ANY_DUE
         }
@@ -93,26 +94,26 @@ class Engine:
         store.identity = identity = await transport.first_contact(
             identify(options.address.schema, options.store)
         )
-        self.time = identity.clock.now
+        self.time, self.loop = identity.clock.now, asyncio.get_running_loop()
         name, fingerprints = f"{socket.gethostname()}:{os.getpid()}", dumps(list(options.programs))
         try:
-            for program in self.programs:
+            for program in self.deployed():
                 await transport.reply_to(register(program.graph, serving=True))
-            arguments = self._id, name, fingerprints, options.lease_micros, sql.version()
+            arguments = self._id, name, fingerprints, options.lease_micros, sql.version(), NEWEST
             await transport.reply_to(call("register_worker", identity.epoch, *arguments))
-            rules = capacities(program.graph for program in self.programs)
+            rules = capacities(program.graph for program in self.deployed())
             gated = await transport.reply_to(call("change_gates", identity.epoch, dumps(rules)))
             if options.retention:
                 await check_may_prune(transport)
         except BaseException:
             await transport.close()
             raise
-        held = self._held
+        all_held = self._held
         self._cleanup.enter_context(collector.relaxed())
         self._observers = [ObserverThread(observer) for observer in options.observers]
         self._limited = {flow for flow in rules if rules[flow]} | {flow for (flow,) in gated}
         self._claimer = Claimer(
-            *(options, transport, identity, self._id, held),
+            *(options, transport, identity, self._id, all_held),
             self._hold,
             self._hint,
             self._limited,
@@ -120,16 +121,19 @@ class Engine:
         )
         look = functools.partial(self._claimer.due_in, 0)
         self._scheduler = Scheduler(options, transport, store, look)
-        self._renewer = Renewer(options, identity, self._id, held)
+        self._renewer = Renewer(options, identity, self._id, all_held)
         self._after_commit = AfterCommit(transport, identity, self._spawn)
-        isolation = Isolation(held, self._claimer, min(options.lease, 5))
-        self.isolate, self.keep_evidence = isolation.add, self._after_commit.keep_evidence
+        isolation = Isolation(all_held, self._claimer, min(options.lease, 5))
+        self._queues["suspect"], self.keep_evidence = (
+            isolation.add,
+            self._after_commit.keep_evidence,
+        )
         self._spawn(isolation.serve())
         self._spawn(batches.serve_loads(self._loads, transport, store))
         self._spawn(batches.serve_gates(self._gates, transport, store, look))
         for _ in range(batches.LANES):
             lane = batches.serve_commits(
-                self._commits, held, self._callees, transport, store, options
+                self._commits, all_held, self._callees, transport, store, options
             )
             self._spawn(lane)
         if not self._by_hand:
@@ -153,8 +157,8 @@ class Engine:
         self.draining = True
         self._claimer.stop()
         self._scheduler.stop()
-        for claim in list(self._held):
-            claim.proceed()
+        for held in list(self._held):
+            held.proceed()
         try:
             # Nodes get most of the grace period. The rest is for handing back their runs.
             patience = grace - min(grace / 4, 2)
@@ -162,8 +166,8 @@ class Engine:
             if self._held and patience > 1:
                 log.warning("closing: waiting up to %g s for %d run(s)", patience, len(self._held))
                 await self._drain(began + patience)
-            for claim in list(self._held):
-                claim.abandon_attempts()
+            for held in list(self._held):
+                held.abandon_attempts()
             leaving = self._spawn(self._leave())
             await self._drain(
                 max(began + grace - min(grace / 8, 1), time.monotonic() + 0.1), leaving
@@ -212,8 +216,8 @@ class Engine:
             await asyncio.sleep(0.002)
 
     def _drop_all(self) -> None:
-        for claim in list(self._held):
-            claim.drop()
+        for held in list(self._held):
+            held.drop()
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
@@ -255,25 +259,27 @@ class Engine:
         self._after_commit.announce(hints.ANY_DUE)
 
     def _hint(self, key: str) -> bool:
-        if claim := self._by_key.get(key):
-            claim.hint()
-        return claim is not None
+        if held := self._by_key.get(key):
+            held.hint()
+        return held is not None
 
     def _hold(self, claimed: Claimed) -> None:
         if self._failure:
             return
-        claim = Claim(self, claimed, self._options.programs.get(claimed.fingerprint))
-        if folded := self._parked.take(claimed):
-            claim.run, claim.cost = folded
-        self._held.add(claim)
-        self._by_key[claim.key] = claim
+        program = self._options.programs.get(claimed.fingerprint)
+        held = HeldRun(self, claimed, program, self._parked.take(claimed))
+        self._held.add(held)
+        self._by_key[held.key] = held
         try:
-            claim.begin()
+            held.begin()
         except Exception as error:  # Whatever one run's rows hold, the others go on.
-            claim.give_up(error)
+            held.fail(error)
 
-    @property
-    def programs(self) -> Iterable[Program]:
+    def enter(self, state: str, held: HeldRun) -> None:
+        if state != "idle":
+            self._queues[state](held)
+
+    def deployed(self) -> Iterable[Program]:
         return self._options.programs.values()
 
     def body(self, program: Program, node: str, *, undo: bool) -> Body | None:
@@ -285,48 +291,46 @@ class Engine:
             self._stored.add(program.graph.fingerprint)
         return program
 
-    def late(self, task: Task, report: AttemptReport) -> None:
-        self._after_commit.keep_evidence(task.run, report)
-
-    def committed(self, claim: Claim, moment: Moment, entry: Entry) -> None:
-        claim.cost.add(entry.events)
-        if snapshot := claim.cost.snapshot(moment.run):
-            self._after_commit.snapshot(moment.run, claim.claimed.created_at, snapshot)
-        self._after_commit.announce_soon(hints.CHANGED + claim.key, hints.feed(moment.run.scope))
+    def committed(self, held: HeldRun, moment: Moment, entry: Entry) -> None:
+        held.cost.add(entry.events)
+        if snapshot := held.cost.snapshot(moment.run):
+            self._after_commit.snapshot(moment.run, held.claimed.created_at, snapshot)
+        self._after_commit.announce_soon(hints.CHANGED + held.key, hints.feed(moment.run.scope))
         for observer in self._observers if moment.events else ():
             observer.tell(moment, entry.events)
         if (run := moment.run).ending:
             found = (run.scope, run.id), RunRow(Header.of(run), entry.row.get("outcome"))
             # A failure may have been retried by the time that this is heard.
-            self._after_commit.announce(hints.ENDED + claim.key, None if run.failure else found)
+            self._after_commit.announce(hints.ENDED + held.key, None if run.failure else found)
         if entry.hints:
             self._heed(entry.hints)
             for hint in entry.hints:
                 self._after_commit.announce(hint)
 
-    def wants_room(self, claim: Claim) -> bool:
+    def is_crowded(self, held: HeldRun) -> bool:
+        """Whether the run has had its turn, and others wait for its slot."""
         crowded = self._by_hand or (self._claimer.backlog and self._claimer.room <= 0)
-        return self.draining or (crowded and time.monotonic() - claim.since > _BUDGET)
+        return crowded and time.monotonic() - held.since > _BUDGET
 
-    def forget(self, claim: Claim, released: Moment | None, has_mail: bool) -> None:
-        self._held.remove(claim)
-        if self._by_key.get(claim.key) is claim:
-            del self._by_key[claim.key]
+    def forget(self, held: HeldRun, last: Moment | None) -> None:
+        self._held.remove(held)
+        if self._by_key.get(held.key) is held:
+            del self._by_key[held.key]
         if not self._held:
             self._idle.set()
         self._claimer.made_room()
-        if released is None:
+        if last is None:
             return
-        if released.run.flow in self._limited:  # It may have given back tickets.
+        if last.run.flow in self._limited:  # It may have given back tickets.
             self._claimer.due_in(0)
             if self.draining:
                 self._share()
-        if released.run.ending:
+        if last.run.ending:
             return
-        self._parked.keep(claim)
-        if has_mail:
+        self._parked.keep(held)
+        if held.claim.needs_load:  # It has messages.
             self._claimer.sweep_soon()
-        if (wake_time := released.run.wake_time()) is not None:
+        if (wake_time := last.run.wake_time()) is not None:
             self._claimer.due_in((wake_time - self.time()) / SECOND)
-            if wake_time <= released.at:
-                self._after_commit.announce(hints.due(released.run.fingerprint))
+            if wake_time <= last.at:
+                self._after_commit.announce(hints.due(last.run.fingerprint))

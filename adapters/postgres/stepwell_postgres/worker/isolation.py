@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 
 from stepwell.machine.model.run import SUSPEND_AFTER
 from stepwell_postgres.worker.claimer import Claimer
-from stepwell_postgres.worker.held_run import Claim
+from stepwell_postgres.worker.held_run import HeldRun
 
 _LOOK_EVERY = 0.005
 
@@ -18,35 +18,35 @@ class Isolation:
     each. But a last trial, which may end in a suspension, never overlaps another suspect's.
     """
 
-    def __init__(self, held: Collection[Claim], claimer: Claimer, patience: float) -> None:
-        self._held, self._claimer, self._patience = held, claimer, patience
-        self._waiting: dict[Claim, None] = {}
-        self._tried: set[Claim] = set()
+    def __init__(self, all_held: Collection[HeldRun], claimer: Claimer, patience: float) -> None:
+        self._held, self._claimer, self._patience = all_held, claimer, patience
+        self._waiting: dict[HeldRun, None] = {}
+        self._tried: set[HeldRun] = set()
         self._any = asyncio.Event()
 
-    def add(self, claim: Claim) -> None:
-        self._waiting[claim] = None
+    def add(self, held: HeldRun) -> None:
+        self._waiting[held] = None
         self._any.set()
 
     async def serve(self) -> None:
         while await self._any.wait():
             self._any.clear()
             while self._waiting:
-                await self._try(min(self._waiting, key=lambda claim: claim.run.crashes))
+                await self._try(min(self._waiting, key=lambda held: held.claim.run.crashes))
 
-    async def _try(self, claim: Claim) -> None:
-        is_last = claim.run.crashes + 1 >= SUSPEND_AFTER
+    async def _try(self, held: HeldRun) -> None:
+        is_last = held.claim.run.crashes + 1 >= SUSPEND_AFTER
         if is_last:
             await _until(self._trials_are_over)
         async with self._claimer.paused():
             await _until(
                 lambda: all(other in self._waiting for other in self._held), self._patience
             )
-            del self._waiting[claim]
-            self._tried.add(claim)
-            claim.go_alone()
+            del self._waiting[held]
+            self._tried.add(held)
+            held.isolate()
             # One whose attempt has failed is back in line for its retry.
-            await _until(lambda: _is_cleared(claim) or claim in self._waiting, self._patience)
+            await _until(lambda: _is_cleared(held) or held in self._waiting, self._patience)
         if is_last:
             await _until(self._trials_are_over)
 
@@ -55,8 +55,8 @@ class Isolation:
         return not self._tried
 
 
-def _is_cleared(claim: Claim) -> bool:
-    return claim.gone or not claim.run.crashes
+def _is_cleared(held: HeldRun) -> bool:
+    return held.claim.state == "ended" or not held.claim.run.crashes
 
 
 async def _until(condition: Callable[[], bool], timeout: float = float("inf")) -> None:

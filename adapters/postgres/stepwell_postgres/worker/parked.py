@@ -6,7 +6,7 @@ result of a `Map` would read all before it.
 
 from stepwell.format import LoadCost
 from stepwell.machine import Run
-from stepwell_postgres.worker.held_run import Claim, Claimed
+from stepwell_postgres.worker.held_run import Claimed, HeldRun
 
 _SMALL = 8_192
 _MOST_RUNS = 256
@@ -41,11 +41,11 @@ class ParkedRuns:
     def __init__(self) -> None:
         self._small, self._parents = _Shelf(), _Shelf()
 
-    def keep(self, claim: Claim) -> None:
-        if claim.cost.cost < _SMALL:
-            self._small.put(_key(claim.claimed), claim.run, claim.cost)
-        elif claim.run.awaits_children:
-            self._parents.put(_key(claim.claimed), claim.run, claim.cost)
+    def keep(self, held: HeldRun) -> None:
+        if held.cost.cost < _SMALL:
+            self._small.put(_key(held.claimed), held.claim.run, held.cost)
+        elif held.claim.run.awaits_children:
+            self._parents.put(_key(held.claimed), held.claim.run, held.cost)
 
     def take(self, claimed: Claimed) -> _Folded | None:
         key = _key(claimed)
