@@ -183,7 +183,7 @@ class Admin:
         pruning = Pruning(self._identity, scope, bool(dry_run))
 
         def reply_to(query: Query) -> object:
-            tell()  # Of the batch before, whose reply has been counted by now.
+            tell()  # The last batch has been counted by now.
             return self._transport.reply_to(query)
 
         def tell() -> None:

@@ -1,6 +1,6 @@
 """Operations, which let one piece of code serve blocking and async callers.
 
-An operation is a generator. It yields whatever its store's driver understands (for PostgreSQL,
+An operation is a generator. It yields whatever its store's transport understands (for PostgreSQL,
 queries) and is sent the replies.
 """
 

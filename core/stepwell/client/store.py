@@ -100,6 +100,8 @@ class LateResult:
 
 @attrs.frozen
 class LoadedRun:
+    """A folded run, with what only its store knows about it."""
+
     run: Run
     now: int
     claimed: bool

@@ -55,7 +55,7 @@ class AttemptHost(Protocol):
 
 
 class Attempt:
-    """Whatever the node does, an attempt comes to a report. `error` is what it raised."""
+    """One call of a node. It gives a report whatever the node does. `error` is what it raised."""
 
     __slots__ = (
         *("_host", "_awaiting", "_begun", "_context", "_emit", "_interrupted", "_published"),

@@ -18,7 +18,7 @@ from stepwell.values.shape import Shape
 from stepwell.values.text import over_limit
 
 Callees = Callable[[Program], Program]
-"""A driver's say on each flow that a node calls. It returns the program that will run."""
+"""Called with each flow that a node calls. The driver returns the program that will run."""
 
 _CHILD_FAILURES = Shapes().of(list[ChildFailure])
 

@@ -16,8 +16,8 @@ class Threads:
     `ThreadPoolExecutor` will not do: a node that hangs past its timeout would use up one of a
     fixed number of threads, and would keep the process from exiting.
 
-    While there are jobs, one thread is on its way to them, and calls the next before it takes one.
-    So short jobs are done in a row by one thread, and do not each wake their own.
+    While jobs are queued, one thread is being woken for them, and it wakes another before it starts
+    a job. So one thread does many short jobs in a row, and they do not each pay for a wake-up.
     """
 
     def __init__(self) -> None:

@@ -25,7 +25,7 @@ def tick(
 ) -> tuple[Schedule, Graph, Sequence[Moment]]:
     """The schedule afterwards, and the first moments of its runs. `old` is its own graph.
 
-    If only a worker `elsewhere` holds that, it may be the newer one, and the runs start in it.
+    If only a worker `elsewhere` has `old`, that may be the newer version, and the runs start in it.
     """
     after, ticks = take_ticks(schedule, now, busy=busy)
     *_, program = (program for program in programs if program.graph.name == old.name)

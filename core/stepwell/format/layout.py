@@ -1,4 +1,4 @@
-"""The terms in which `events` and `records` say how a class is stored."""
+"""`Layout` and `Key`, with which `events` and `records` say how a class is stored."""
 
 from typing import Any
 

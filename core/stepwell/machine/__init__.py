@@ -10,10 +10,10 @@ A driver attempts the tasks, hands their results and the run's messages to `deci
 the moment. Only once it is stored may the driver act on `moment.run`.
 
 A run has at most one superstep at a time: its `visits`. While they last, the state stands still.
-When the last of them has a final result, one moment crosses the barrier (`barrier`): it folds the
-writes, follows the edges, ends the waits that can end (`waits`), and either schedules the next
-superstep, parks the run or completes it. A run that fails or is cancelled is `closing` until its
-nodes and `children` have stopped and its `debts` are undone.
+When the last of them has a final result, one moment crosses the barrier (`step/barrier`): it folds
+the writes, follows the edges, ends the waits that can end (`step/waits`), and either schedules the
+next superstep, parks the run or completes it. A run that fails or is cancelled is `closing` until
+its nodes and children have stopped and its `pending_undos` have run (`lifecycle/ending`).
 
 All values here are in their stored JSON form. The one thing read from outside is a time zone's
 rules, for a cron schedule.

@@ -11,7 +11,7 @@ from stepwell.machine.lifecycle.fork import fork
 from stepwell.machine.lifecycle.reports import take_reports
 from stepwell.machine.lifecycle.retry import retry_run
 from stepwell.machine.lifecycle.suspension import record_mismatch, release, resolve, suspend
-from stepwell.machine.lifecycle.takeover import admit, take_over
+from stepwell.machine.lifecycle.takeover import issue_permits, take_over
 from stepwell.machine.model import commands as c
 from stepwell.machine.model import events as e
 from stepwell.machine.model.messages import ChildOutcome, Message, Signalled, Stop
@@ -86,7 +86,7 @@ def _advance(draft: Draft, advance: c.Advance) -> None:
     if draft.run.is_overdue(draft.now):
         expire(draft)
     if graph.unkept:
-        drop_unkept(draft)  # Before this moment opens waits that they came too early for.
+        drop_unkept(draft)  # Now, or a wait that this moment opens would take them.
     results = take_reports(draft, advance.reports)
     if advance.inherited or advance.abandoned or graph.once or not advance.reports:
         take_over(draft, advance)
@@ -104,9 +104,9 @@ def _advance(draft: Draft, advance: c.Advance) -> None:
     if not run.ending and not run.suspensions:
         if run.waits:
             start_children(draft)
-        needs_leave = advance.staying and (graph.once or run.crashes)
-        if needs_leave and not ends_admission(graph, draft.base, run, draft.events):
-            admit(draft, advance)
+        may_need_permits = advance.staying and (graph.once or run.crashes)
+        if may_need_permits and not ends_admission(graph, draft.base, run, draft.events):
+            issue_permits(draft, advance)
 
 
 def _receive(draft: Draft, message: Message) -> None:

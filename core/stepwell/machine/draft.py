@@ -13,12 +13,12 @@ from stepwell.values.shape import Json
 
 
 class RunFailure(Exception):
-    """The update in hand cannot commit, and the run fails."""
+    """Raised inside `decide` when an update cannot commit, so that the run fails instead."""
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
         self.wait: int | None = None
-        """The wait whose end the update was, if any."""
+        """The visit of the wait that was ending, if one was."""
 
 
 class Draft:

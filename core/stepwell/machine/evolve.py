@@ -169,7 +169,7 @@ def apply(run: Run, event: e.Event) -> None:
             state = patched(run.state, event.changes) if isinstance(event, e.Retried) else run.state
             run.__dict__ = copy(event.run).__dict__ | {"state": state, "revision": run.revision}
         case e.Baseline():
-            # The moment that it is part of adds one.
+            # `fold` adds one to the revision after this moment.
             run.__dict__ = copy(event.run).__dict__ | {"revision": event.run.revision - 1}
         case _:
             assert_never(event)

@@ -32,7 +32,7 @@ def needs_admission(graph: Graph, run: Run, now: int) -> bool:
 
 
 def gates(graph: Graph, run: Run) -> list[Gate]:
-    """A rate counts the attempts of the first superstep, which for an activity are all."""
+    """The gates that the run must pass. A rate applies only to attempts of the first superstep."""
     found = []
     for rule in graph.limits:
         if rule.period is None or run.is_beginning:
@@ -43,7 +43,7 @@ def gates(graph: Graph, run: Run) -> list[Gate]:
 
 
 def capacities(graphs: Iterable[Graph]) -> dict[str, dict[str, int]]:
-    """By flow and rule, for an earlier deploy's gates. Other gates of these flows are to open."""
+    """Each rule's capacity, by flow. A gate whose rule is missing here lets every run through."""
     rules: dict[str, dict[str, int]] = {}
     for graph in graphs:
         rules.setdefault(graph.name, {}).update({rule.name: rule.capacity for rule in graph.limits})

@@ -62,7 +62,7 @@ class Timing:
         return len(fields) > 5 or any(field.startswith("*") for field in fields[:2])
 
     def latest(self, tick: int, now: int) -> int:
-        """The last tick up to `now`, given one that is. It halves, so a long outage is quick."""
+        """The last tick up to `now`, given an earlier one. It bisects, for long outages."""
         bound = now
         while (following := self.after(tick, tick)) is not None and following <= now:
             middle = max((following + bound) // 2, following)
@@ -88,12 +88,12 @@ class Schedule:
     """For each run, from when it starts."""
     paused: bool = False
     held: bool = False
-    """By a change of the store's epoch. It keeps its place, so its ticks count as missed."""
+    """Whether a change of the epoch has stopped it. Unlike a pause, its ticks count as missed."""
     next_tick: int | None = None
     not_before: int = 0
     """While a tick waits for the last run to end: when to look again."""
     last_tick: int | None = None
-    """The last that started a run."""
+    """The last tick that started a run."""
     last_run: str | None = None
     last_trigger: str | None = None
     """The last run that was started by hand."""
@@ -133,7 +133,7 @@ def replace(old: Schedule | None, new: Schedule, now: int) -> Schedule:
 
 
 def resume(schedule: Schedule, now: int) -> Schedule:
-    """The ticks of a pause are not missed: they never were."""
+    """Go on from the next tick after `now`. Ticks during the pause do not count as missed."""
     tick = schedule.next_tick
     if schedule.paused and tick is not None and tick <= now:
         tick = schedule.timing.after(now, tick)

@@ -1,4 +1,4 @@
-"""What the in-process driver keeps of runs and streams."""
+"""The in-memory records of runs and streams."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -32,7 +32,7 @@ class MemoryRun:
     errors: dict[str, BaseException] = attrs.Factory(dict)
     """What each node last raised."""
     turn: int = 0
-    """Its one valid entry in the queue."""
+    """The number of its latest entry in the worker's queue. Older entries are ignored."""
     tickets: dict[str, bool] = attrs.Factory(dict)
     """By gate: whether it has been let through."""
     inherited: bool = False

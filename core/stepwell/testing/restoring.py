@@ -7,7 +7,7 @@ from stepwell.errors import InvalidArgument, StartConflict
 from stepwell.format import load_events
 from stepwell.format.exports import Export
 from stepwell.machine import Run
-from stepwell.machine.lifecycle.fork import alone
+from stepwell.machine.lifecycle.fork import in_another_store
 from stepwell.machine.model.events import Baseline
 from stepwell.machine.model.messages import Stop
 from stepwell.machine.step.children import child_prefix, report_to_parent
@@ -16,7 +16,7 @@ from stepwell.testing.worker import MemoryWorker
 
 
 def restore(worker: MemoryWorker, export: Export, revision: int | None, flow: str) -> Run:
-    """Returns the first of them."""
+    """Returns the run that was exported, which is the root of the others."""
     family: dict[str, MemoryRun] = {}
     for id, moments in export.histories.items():
         last = moments[-1].revision if revision is None else revision
@@ -28,8 +28,8 @@ def restore(worker: MemoryWorker, export: Export, revision: int | None, flow: st
         ]
         family[id] = record = MemoryRun(run, log=log)
         if revision is not None:
-            if alone(run) != run:
-                record.run = attrs.evolve(alone(run), revision=last + 1)
+            if in_another_store(run) != run:
+                record.run = attrs.evolve(in_another_store(run), revision=last + 1)
                 log.append(MemoryMoment(last + 1, at, [Baseline(record.run)]))
             break
     root = next(iter(family.values())).run

@@ -37,7 +37,7 @@ _MOST_TIMERS = 100_000
 
 
 def _at_once(function: Callable[P, T]) -> Callable[P, Op[T]]:
-    """An operation that has nothing to ask of a driver."""
+    """An operation that has nothing to ask of a transport."""
 
     @functools.wraps(function)
     def op(*args: P.args, **kwargs: P.kwargs) -> Op[T]:
@@ -284,7 +284,8 @@ class MemoryStore:
         self, scope: str, id: str, timeout: float | None
     ) -> tuple[Header, RunOutcome | None] | None:
         if record := self._runs.get((scope, id)):
-            # Others' timers, such as a schedule's, may yet bring it a signal, but hardly will.
+            # A timer of another run or a schedule could still bring a parked run a signal. That is
+            # unlikely, so fewer timers are fired for it.
             def patience() -> int:
                 is_parked = record.run.wake_time() is None and not record.run.awaits_children
                 return _MOST_TIMERS // 100 if is_parked else _MOST_TIMERS

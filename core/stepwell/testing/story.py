@@ -157,7 +157,7 @@ class Story:
         return [
             functools.partial(answer, run, wait.question.id or "", wait.question.field)
             for run in self._unfinished()
-            # A run with mail, or with a timer that has run out, may have closed it already.
+            # A run with messages, or with a timer that has run out, may have closed it already.
             if not self._worker.runs[run.scope, run.id].inbox
             for wait in run.waits.values()
             if wait.question

@@ -1,4 +1,4 @@
-"""The in-process worker: keeps runs in memory and moves them in virtual time."""
+"""The worker of a `Runner`: keeps runs in memory and moves them in virtual time."""
 
 import heapq
 import itertools

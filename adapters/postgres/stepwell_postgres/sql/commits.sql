@@ -36,13 +36,13 @@ begin
         select scope, id, p_now, body::json from batch where kind = 'item' and number is null
         order by n
     ), emitted as (
-        -- After a lost reply they come again.
+        -- The same items come again after a lost reply.
         insert into stream_items
         select scope, id, number, p_now, octet_length(body), body::json
         from batch where number is not null
         on conflict do nothing
     ), receivers as materialized (
-        -- Once for each: a parent may get a whole batch of outcomes.
+        -- Each receiver is woken once, though a parent may get a whole batch of outcomes.
         select b.*, wake_run(b.scope, b.id) as woken
         from (
             select scope, id, array_agg(kind order by n) as kinds, array_agg(body order by n) as bodies
@@ -147,7 +147,7 @@ begin
                 claim = case when j.keep then r.claim end,
                 wake_at = case
                     when j.ending is not null then null
-                    -- Seldom, since a change of `wake_at` also writes the indexes.
+                    -- The lease is seldom extended, since a new `wake_at` writes the indexes.
                     when j.keep and r.wake_at < v_now + v_lease * 0.75 then v_now + v_lease
                     when j.keep then r.wake_at
                     when j.due then v_now

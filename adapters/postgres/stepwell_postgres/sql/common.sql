@@ -50,8 +50,9 @@ begin
     select s.id, s.epoch, micros(clock_timestamp()) into strict id, epoch, now from store s;
 end $$;
 
--- Volatile, and called first: its lock on `store` lasts to the commit, so that no write can cross
--- a change of the epoch. Returns the place in the feed of a transaction, if one is given.
+-- Raises unless the epoch is the caller's. Its lock on `store` lasts to the commit, so no write can
+-- cross a change of the epoch or a migration. So it must be volatile, and be called first.
+-- Returns the place in the feed of a transaction, if one is given.
 --
 -- Only other functions call it and the next, so they inherit their settings, which cost time to set.
 create function check_epoch(p_epoch uuid, p_transaction xid8 default null) returns bigint

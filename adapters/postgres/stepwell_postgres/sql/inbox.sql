@@ -26,7 +26,7 @@ create function send_message(
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
 begin
     perform enter_scope(p_epoch, p_scope, true);
-    -- Twice at most: again if another sender takes the id meanwhile.
+    -- The loop runs a second time only if another sender takes the id meanwhile.
     loop
         select case
             when r.fingerprint <> p_fingerprint then 'stale'

@@ -84,7 +84,7 @@ create function release_schedules(p_epoch uuid, p_scope text) returns void
 language plpgsql set search_path from current as $$
 begin
     perform check_epoch(p_epoch);
-    -- A new token, or a write that is under way would hold it again.
+    -- The token changes too. Otherwise a write that is under way would hold the schedule again.
     update schedules set held = false, token = token # 1
     where held and scope = coalesce(p_scope, scope);
 end $$;

@@ -19,7 +19,7 @@ from stepwell_postgres.transport.requests import call
 
 Verdict: TypeAlias = Literal["ok", "has_messages"] | Refusal
 _LONGEST_OUTCOME = 1_500
-"""Longer ones would be stored twice for little gain: their runs are folded for a result."""
+"""A longer outcome is not copied to the run's row. A client folds the run to read it."""
 
 
 @attrs.define
@@ -35,7 +35,7 @@ class Entry:
 
 
 def entry_of(graph: Graph, moment: Moment, token: int, give_up: bool, stops: int = 0) -> Entry:
-    """`stops` counts those in the inbox that the moment's maker has seen."""
+    """`stops` is how many stops the inbox had when the moment was decided."""
     run, revision = moment.run, moment.expected_revision
     row: dict[str, Any] = {"scope": run.scope, "id": run.id, "token": token, "revision": revision}
     if run.mailbox:
@@ -65,7 +65,7 @@ def entry_of(graph: Graph, moment: Moment, token: int, give_up: bool, stops: int
         entry.deliveries = list(_deliveries(moment))
         entry.hints = {
             *(hints.due(child.run.fingerprint) for child in moment.children),
-            *(hints.MAIL + hints.run_key(run.scope, id) for id, _ in moment.messages),
+            *(hints.MESSAGE + hints.run_key(run.scope, id) for id, _ in moment.messages),
             *(hints.stream(run.scope, name) for name in {name for name, _ in moment.items}),
         }
     return entry
@@ -136,7 +136,7 @@ def start(identity: Identity, entries: list[Entry]) -> Op[list[StoredMoment | No
 
 
 def commit(identity: Identity, lease: int | None, entries: Sequence[Entry]) -> Op[list[Verdict]]:
-    """With no `lease`, the caller holds the run's lock and no claim."""
+    """Store the entries. A client passes no `lease`: it has locked the run, and has no claim."""
     verdicts: list[Verdict] = ["ok"] * len(entries)
     deliveries = [
         Entry(row | {"entry": number}, text)

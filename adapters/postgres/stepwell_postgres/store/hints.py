@@ -13,7 +13,7 @@ from stepwell.client.ops import Op
 from stepwell.client.store import Mark, run_of_stream
 from stepwell_postgres.transport.local_hints import NO_FINDINGS, Announcement, Findings
 
-DUE, MAIL, ENDED, CHANGED = "d", "m", "e", "c"
+DUE, MESSAGE, ENDED, CHANGED = "d", "m", "e", "c"
 ANY_DUE, SCHEDULE = DUE, "s"
 _PER_NOTIFICATION = 500
 """A payload holds 8,000 bytes."""

@@ -20,7 +20,7 @@ class Clock:
         self._offset = self._measured = 0
 
     def observe(self, micros: int) -> None:
-        """Take the time in a reply. Replies are late, so of recent ones the earliest is best."""
+        """Learn from the time in a reply. Of recent replies, the least delayed one is kept."""
         local = time.monotonic_ns() // 1000
         if micros - local > self._offset or local - self._measured > 2_000_000:
             self._offset, self._measured = micros - local, local
@@ -73,5 +73,5 @@ def identify(schema_name: str, options: StoreOptions | None) -> Op[Identity]:
 
 
 def new_token() -> int:
-    """Marks a claim or a write, so that its maker can know it again."""
+    """A random mark for a write, by which its sender recognises it after a lost reply."""
     return secrets.randbits(62) + 1

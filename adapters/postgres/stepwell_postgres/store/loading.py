@@ -25,7 +25,7 @@ from stepwell_postgres.transport.requests import MOST_BYTES, Rows, call
 
 @attrs.define
 class RunWithInbox:
-    """`loaded.inbox` is what is left in the inbox besides `messages`."""
+    """A run with the messages that were read for it. `loaded.inbox` has the others."""
 
     loaded: LoadedRun
     cost: LoadCost

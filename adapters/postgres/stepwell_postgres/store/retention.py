@@ -16,7 +16,7 @@ from stepwell_postgres.transport.requests import MOST_ITEMS, call
 log = logging.getLogger("stepwell")
 
 _WORTH_COMPACTING = 50
-"""Moments. A baseline holds the whole state, so one for every few would not save anything."""
+"""The fewest moments worth a baseline, which holds the whole state."""
 
 
 def _age(age: Duration | None) -> float | None:
@@ -107,7 +107,7 @@ class Pruning:
                     yield from self._compact(run, created_at, revision - compacted - 2, before)
 
     def _fold(self, run: Run, revision: int) -> Op[Run]:
-        """Another caller may be compacting it too. Then this can end at that one's baseline."""
+        """Fold up to `revision`, or to the baseline of another caller that is compacting it too."""
         while run.revision < revision:
             where = self.identity.epoch, run.scope, run.id, run.revision
             rows = yield call("read_moments", *where, min(revision - run.revision, MOST_ITEMS))
@@ -123,7 +123,7 @@ class Pruning:
         if text is None or len(text) > LARGEST_RUN:
             return
         where, more = (self.identity.epoch, run.scope, run.id), True
-        # First, since a run that has been compacted may not be looked at again for long.
+        # Trimming comes first: once compacted, the run may not be looked at again for long.
         while more:
             ended = min(before, needs_children_from(run) or before)
             [(runs, moments, items, more)] = yield call("trim_run", *where, before, ended, self.dry)

@@ -53,6 +53,8 @@ class _MovedOn(Exception):
 
 @attrs.define
 class RunRow:
+    """What a run's row says without a fold. `outcome` is there if it has ended, and is short."""
+
     header: Header
     outcome: str | None
 
@@ -203,7 +205,9 @@ class PostgresStore(PostgresStreams, PostgresSchedules):
             *(message.id, message.named, new_token(), message.digest, kind, name, text),
         )
         if receipt == "accepted":
-            hint = hints.due(graph.fingerprint) if woken else hints.MAIL + hints.run_key(scope, id)
+            hint = (
+                hints.due(graph.fingerprint) if woken else hints.MESSAGE + hints.run_key(scope, id)
+            )
             yield from hints.announce(self.identity.channel, [hint])
         return receipt  # type: ignore[no-any-return]
 
@@ -215,7 +219,7 @@ class PostgresStore(PostgresStreams, PostgresSchedules):
         # If a worker holds the run, it should read the new moment now.
         heard = {
             hints.due(run.fingerprint),
-            hints.MAIL + key,
+            hints.MESSAGE + key,
             hints.CHANGED + key,
             hints.feed(run.scope),
         }

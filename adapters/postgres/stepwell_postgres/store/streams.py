@@ -39,7 +39,7 @@ class PostgresStreams:
         while True:
             rows = yield call("read_items", *where, after, limit, MOST_BYTES)
             head, closed, queued = rows[0][:3]
-            # Once, or for as long as it takes to get past `after`.
+            # Items are numbered once, or as often as it takes to get past `after`.
             if not queued or head >= after + (1 if numbered else limit):
                 items = [StoredItem(*row[3:]) for row in rows if row[3] is not None]
                 return StoredItems(items, head, closed and not queued, queued)

@@ -14,7 +14,7 @@ _Waiting = tuple[Batch, asyncio.Future[list[Any]]]
 
 
 class Batcher:
-    """No timer: what arrives during one round trip goes into the next."""
+    """Whatever arrives during one round trip goes into the next. No timer waits for more."""
 
     def __init__(self, transport: AsyncTransport) -> None:
         self._transport = transport

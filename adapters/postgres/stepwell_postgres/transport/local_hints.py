@@ -23,13 +23,13 @@ os.register_at_fork(after_in_child=LISTENERS.clear)
 
 
 def signature(conninfo: str) -> str:
-    """It leads a notification whose hints this process's listeners at that address have had."""
+    """Marks this process's notifications, which its own listeners have had already and skip."""
     return f"f{hash((_SALT, os.getpid(), conninfo)):x}"
 
 
 @attrs.define
 class Announcement(Query):
-    """In a caller's transaction it is only a query, since nobody may hear it before the commit."""
+    """A NOTIFY that also goes straight to local listeners, except in a caller's transaction."""
 
     hints: Sequence[str] = ()
     sender: object = None

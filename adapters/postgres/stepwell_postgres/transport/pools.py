@@ -1,4 +1,4 @@
-"""The drivers: one for blocking connections, one for async ones.
+"""The transports: one for blocking connections, one for async ones.
 
 Neither holds a connection between requests, and neither sets anything on a session, so both work
 through PgBouncer in transaction mode.
@@ -119,7 +119,7 @@ _BLOCKING_TRANSPORTS = weakref.WeakSet[Transport]()
 
 @atexit.register
 def _close_forgotten() -> None:
-    """Later in the exit the pool's threads can no longer end, and it would wait for each."""
+    """Close pools early in the exit. Later their threads cannot end, and each is waited for."""
     for transport in list(_BLOCKING_TRANSPORTS):
         transport.close()
 
@@ -134,7 +134,7 @@ class AsyncTransport(_BaseTransport):
         self._silence = silence
         self._in_use: set[AsyncConnection[Any]] = set()
         self._spare: AsyncConnection[Any] | None = None
-        """One that has just been used is kept out of the pool, which costs more than a step."""
+        """The last connection used. It skips the pool, which takes longer than a step does."""
         self._queued = 0
         self._pool = AsyncConnectionPool(
             address.conninfo, max_size=connections, configure=self._configure, **_POOL

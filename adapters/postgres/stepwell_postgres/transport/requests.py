@@ -1,4 +1,4 @@
-"""What an operation may yield to a driver, and the loop that feeds it the replies."""
+"""What an operation may yield to a transport, and the loop that feeds it the replies."""
 
 import functools
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -16,8 +16,8 @@ Rows: TypeAlias = list[tuple[Any, ...]]
 class Query:
     """One statement, which commits by itself. The reply is its rows.
 
-    `{schema}` in `sql` stands for the schema. A driver sends it again if the connection fails, so
-    it must be safe to repeat.
+    `{schema}` in `sql` stands for the schema. A transport sends it again if the connection fails,
+    so it must be safe to repeat.
     """
 
     sql: str
@@ -52,7 +52,7 @@ class Transaction:
 class Batch:
     """Run `op(items)`, which returns a list as long as `items`. That list is the reply.
 
-    An async driver may put the items of several callers into one call, if their `scope` is equal.
+    `AsyncClient` may put the items of several callers into one call, if their `scope` is equal.
     """
 
     op: Callable[[list[Any]], Op[list[Any]]]

@@ -25,7 +25,7 @@ class Watcher:
         self._waiters: dict[str, dict[_Waiter, Watch]] = {}
         self._unchecked: dict[_Waiter, Watch] = {}
         self._unhinted: set[_Waiter] = set()
-        """Those that are checked only because a hint may have been lost."""
+        """The waiters that are checked only because a hint may have been lost."""
         self._work = asyncio.Event()
         self._listener = Listener(conninfo, transport.address.conninfo, channel, poll, self._hear)
         self._tasks = [asyncio.create_task(self._check()), asyncio.create_task(self._tick())]
@@ -46,7 +46,7 @@ class Watcher:
                 del self._waiters[watch.hint]
 
     async def close(self) -> None:
-        """Call it after closing the driver, which ends any query under way."""
+        """Call it after closing the transport, which ends any query under way."""
         for waiters in self._waiters.values():
             _fail(waiters, InvalidArgument("the client was closed during the wait"))
         await self._listener.close()

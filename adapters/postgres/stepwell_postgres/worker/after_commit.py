@@ -1,4 +1,4 @@
-"""What follows a commit without holding it up: hints, snapshots and evidence."""
+"""Sends hints, snapshots and evidence after a commit, without holding up the next."""
 
 import asyncio
 from collections.abc import Callable, Coroutine

@@ -119,12 +119,12 @@ class Claimer:
         hinted, self.backlog = self._hinted, wait <= 0
         self._misses = self._misses + 1 if wait <= 0 and len(runs) < limit else 0
         if self._misses:
-            wait = 0.001 * 2 ** min(self._misses, 20)  # Due, but locked by someone.
+            wait = 0.001 * 2 ** min(self._misses, 20)  # Runs are due, but their rows are locked.
         self.due_in(options.poll)
         self.due_in(0 if hinted else wait)
         if reply["called"] and self.backlog:
             self._share()
-        # Even with no room: a scope has no turn while its timers lie behind those of others.
+        # Go on even with no room: a scope gets no turn until its due timers have been queued.
         if self._stopped or reply["more"]:
             self._wanted.set()
         return len(runs)

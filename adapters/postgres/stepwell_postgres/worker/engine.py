@@ -234,7 +234,7 @@ class Engine:
         log.error("the worker has stopped", exc_info=self._failure)
         self._claimer.stop()
         self._scheduler.stop()
-        self._renewer.close()  # Or it would go on counting as live.
+        self._renewer.close()  # Otherwise the worker would still count as live.
         self._drop_all()
         self._idle.set()
         self._on_failure()
@@ -252,7 +252,7 @@ class Engine:
                 self._claimer.due_in(0)
             elif hint == hints.SCHEDULE:
                 self._scheduler.look_again()
-            elif hint[0] == hints.MAIL and not self._hint(hint[1:]):
+            elif hint[0] == hints.MESSAGE and not self._hint(hint[1:]):
                 self._claimer.sweep_soon()
 
     def _share(self) -> None:

@@ -1,4 +1,4 @@
-"""Tries the runs that were on board in several crashes one at a time, to find the cause."""
+"""Runs crash suspects one at a time, to find the one that kills its worker."""
 
 import asyncio
 import time

@@ -1,4 +1,4 @@
-"""Keeps a few parked runs folded, in case they come back to this worker.
+"""A cache of parked runs, in case they come back to this worker.
 
 A small one then goes on without a load. A large parent reads only what is new: otherwise each
 result of a `Map` would read all before it.
@@ -17,7 +17,7 @@ _Key = tuple[str, str, int]
 _Folded = tuple[Run, LoadCost]
 
 
-class _Shelf:
+class _Cache:
     def __init__(self) -> None:
         self._kept: dict[_Key, _Folded] = {}
         self._bytes = 0
@@ -36,10 +36,10 @@ class _Shelf:
 
 
 class ParkedRuns:
-    """Each kind has a shelf of its own, so that many small runs cannot push a parent out."""
+    """Each kind has a cache of its own, so that many small runs cannot push a parent out."""
 
     def __init__(self) -> None:
-        self._small, self._parents = _Shelf(), _Shelf()
+        self._small, self._parents = _Cache(), _Cache()
 
     def keep(self, held: HeldRun) -> None:
         if held.cost.cost < _SMALL:

@@ -105,8 +105,8 @@ def _retries(
         stored = yield from store.moments(self.scope, run.id, 0, run.revision)
         history = [(m.at, load_events(m.format, m.events)) for m in stored]
         found, children = retry_point(Run(self.scope, run.id), history, now), set()
-        loaded = yield from store.load(self.scope, list(found.suspects))
-        for (id, place), child in zip(found.suspects.items(), loaded, strict=True):
+        loaded = yield from store.load(self.scope, list(found.failed_children))
+        for (id, place), child in zip(found.failed_children.items(), loaded, strict=True):
             if child is None:
                 raise CannotRetry(f"its child {id!r} has been pruned; fork it instead")
             if not child.run.ending:

@@ -1,16 +1,16 @@
-"""What of an unfinished run's past may go."""
+"""Which parts of an unfinished run's history can be deleted."""
 
 from stepwell.machine.model.events import Baseline
 from stepwell.machine.model.run import Run
 
 
 def baseline(run: Run) -> Baseline | None:
-    """What stands for the history of `run`. One that is closing needs its own, to be retried."""
+    """The event that replaces the run's history. A closing run keeps that, since retry reads it."""
     return None if run.closing or run.ending else Baseline(run)
 
 
 def needs_children_from(run: Run) -> int | None:
-    """The descendants of waits that are still open have all ended after this time, if at all."""
+    """Descendants that ended before this time belong to no open wait, and can be deleted."""
     return min(
         (wait.opened_at - wait.moved for wait in run.all_waits() if wait.calls), default=None
     )

@@ -1,4 +1,4 @@
-"""Ends a run that has failed or is cancelled: stop, wait for what cannot stop, undo, close."""
+"""Ends a run that has failed or is cancelled: stops its children, and undoes its visits."""
 
 from collections.abc import Collection
 
@@ -12,12 +12,12 @@ from stepwell.machine.step.reducing import preview
 
 
 def fail(draft: Draft, error: RunFailure) -> None:
-    _leave_children(draft, "its parent failed")
+    _cancel_children(draft, "its parent failed")
     draft.emit(e.Failed(error.failure, error.wait))
 
 
 def expire(draft: Draft) -> None:
-    _leave_children(draft, "the deadline of its parent passed")
+    _cancel_children(draft, "the deadline of its parent passed")
     draft.emit(e.Cancelled(Failure("deadline_passed", "its deadline passed")))
 
 
@@ -29,7 +29,7 @@ def stop(draft: Draft, order: Stop) -> None:
             stop_children(draft, wait, Stop("its parent was terminated", order.actor, at_once=True))
         draft.emit(e.Terminated(failure, order.reason, order.actor))
     elif not run.closing:
-        _leave_children(draft, "its parent was cancelled")
+        _cancel_children(draft, "its parent was cancelled")
         draft.emit(e.Cancelled(failure, order.reason, order.actor))
 
 
@@ -42,14 +42,14 @@ def was_terminated(failure: Failure) -> bool:
     return was_stopped(failure) and failure.code == "terminated"
 
 
-def _leave_children(draft: Draft, reason: str) -> None:
+def _cancel_children(draft: Draft, reason: str) -> None:
     for wait in list(draft.run.waits.values()):
         if wait.calls:
             detach(draft, wait, reason)
 
 
 def continue_ending(draft: Draft, running: Collection[str]) -> None:
-    """Go as far towards the end as can be gone now."""
+    """Wait for running nodes and children, then schedule the next undo, or else end the run."""
     run, graph = draft.run, draft.graph
     visits = sorted(run.visits.values(), key=lambda visit: visit.node)
     if any(not visit.result and (visit.must_finish or visit.node in running) for visit in visits):

@@ -12,7 +12,7 @@ from stepwell.machine.step.reducing import write
 
 
 def fork(draft: Draft, command: Fork) -> None:
-    """The fork has had no effects, so it owes no undo, and its first superstep begins anew."""
+    """Start the fork. It owes no undo for its source, and repeats the superstep under way."""
     source, graph, now = command.source, draft.graph, draft.now
     if source.closing or source.ending:
         raise CannotFork(
@@ -56,7 +56,7 @@ def fork(draft: Draft, command: Fork) -> None:
 
 
 def without_children(wait: OpenWait) -> OpenWait:
-    """The wait, with the children that have not ended, or would fail it, yet to be started."""
+    """A copy of the wait that will start its unfinished and its fatally failed children anew."""
     failed = wait.unhandled_failures()
     progress = without_outcomes(wait.progress, failed)
     missing = tuple(sorted([*progress.running(), *progress.missing]))
@@ -65,7 +65,7 @@ def without_children(wait: OpenWait) -> OpenWait:
     )
 
 
-def alone(run: Run) -> Run:
+def in_another_store(run: Run) -> Run:
     """The run as it can go on in a store that lacks its children and its worker."""
     waits = {visit: without_children(wait) for visit, wait in run.waits.items()}
     visits = {n: v if v.stuck else attrs.evolve(v, permit=None) for n, v in run.visits.items()}

@@ -14,7 +14,7 @@ from stepwell.machine.model.run import Visit
 
 
 def take_reports(draft: Draft, reports: Sequence[AttemptReport]) -> dict[str, NodeResult]:
-    """Record the retries, undos and doubts, and return the final results, not yet recorded."""
+    """Record retries, finished undos and stuck nodes. Returns the final results, unrecorded."""
     run, limit = draft.run, draft.graph.max_bytes
     final: dict[str, NodeResult] = {}
     size = 0
@@ -47,7 +47,7 @@ def _node(report: AttemptReport) -> str:
 
 
 def _is_final_failure(draft: Draft, visit: Visit, report: AttemptReport, failure: Failure) -> bool:
-    """Whether a failure is the visit's result. If not, this records what follows from it."""
+    """Whether a failure is the visit's result. If not, this records a retry or a stuck node."""
     run, is_undo = draft.run, visit.undoes is not None
     retry = (draft.graph.undos if is_undo else draft.graph.retries).get(visit.node)
     may_retry = retry and visit.attempt < retry.attempts and not report.final

@@ -24,8 +24,8 @@ class RetryPoint:
     """`before` is the run before it began to close, with the results that came in afterwards."""
 
     before: Run
-    suspects: dict[str, tuple[int, int]]
-    """The children whose failures it cannot use, by id, each with its visit and its index."""
+    failed_children: dict[str, tuple[int, int]]
+    """The failed children that are to be retried too, by id, each with its visit and index."""
 
 
 def retry_point(
@@ -66,12 +66,12 @@ def retry_point(
         visit: wait.later(now - (wait.opened_at if visit == culprit else failed_at))
         for visit, wait in before.waits.items()
     }
-    suspects = {
+    failed_children = {
         f"{child_prefix(run, wait.visit)}{index}": (wait.visit, index)
         for wait in before.waits.values()
         for index in sorted(wait.unhandled_failures() | late[wait.visit])
     }
-    return RetryPoint(before, suspects)
+    return RetryPoint(before, failed_children)
 
 
 def check_retriable(run: Run) -> None:

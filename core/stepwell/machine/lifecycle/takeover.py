@@ -1,4 +1,4 @@
-"""What follows from who holds a run: when nodes may start, permits, crashes, and giving it up."""
+"""The rules about a run's holder: when nodes may start, permits, crashes, and giving up."""
 
 from collections.abc import Sequence
 
@@ -47,7 +47,7 @@ def take_over(draft: Draft, advance: Advance) -> None:
             mark_stuck(draft, visit, Failure("effect_unknown", message, visit.node))
         elif not needs_permit(graph, visit) and (crashed or visit.node in advance.abandoned):
             lost.append(visit.node)
-    # Even if the run is cancelled these are finished, so that what they did can be undone.
+    # Interrupted nodes run again even if the run is cancelled, so that their work can be undone.
     feeds_undo = graph.kind.is_undone_by_parent and run.parent is not None and run.parent.has_undo
     interrupted = tuple(node for node in lost if feeds_undo or node in graph.undos)
     if crashed and lost:
@@ -59,8 +59,8 @@ def take_over(draft: Draft, advance: Advance) -> None:
         draft.emit(e.Abandoned(interrupted))
 
 
-def admit(draft: Draft, advance: Advance) -> None:
-    """Let the holder attempt the nodes that need leave to."""
+def issue_permits(draft: Draft, advance: Advance) -> None:
+    """Issue permits for the due once-effects, and start a crash suspect's trial."""
     run = draft.run
     if run.needs_isolation:
         if not advance.alone:

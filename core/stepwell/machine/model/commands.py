@@ -1,4 +1,4 @@
-"""All that can be asked of a run."""
+"""The commands that `decide` takes."""
 
 from collections.abc import Collection, Sequence
 from typing import TypeAlias
@@ -14,7 +14,7 @@ from stepwell.values.shape import Json
 
 @attrs.define
 class AttemptReport:
-    """The result of the attempt that `visit` stood at."""
+    """A driver's report of one attempt. `visit` is as it was when the attempt began."""
 
     visit: Visit
     result: NodeResult
@@ -41,7 +41,7 @@ class Start:
 
 @attrs.define
 class Fork:
-    """Start as `source` stood at the time `at`, with `writes` made."""
+    """Start a run where `source` stood at the time `at`, and apply `writes` to its state."""
 
     source: Run
     at: int
@@ -51,7 +51,7 @@ class Fork:
 
 @attrs.define
 class RetryRun:
-    """Go on from `before`, and wait again for the `children`, each a visit and an index."""
+    """Let a failed run go on from `before`, and wait again for these (visit, index) children."""
 
     before: Run
     children: Collection[tuple[int, int]]
@@ -61,7 +61,7 @@ class RetryRun:
 
 @attrs.define
 class Advance:
-    """From the driver that holds the run: take all this, and whatever the time allows.
+    """The holder's command: take these reports and messages, and fire the timers that are due.
 
     After a lost race or a lost reply the same command may be given again: a report for an attempt
     that the run has left behind is ignored.
@@ -73,7 +73,7 @@ class Advance:
     """The earliest stamp among the messages that did not fit into `messages`."""
     rejections: Rejections | None = None
     holder: int = 0
-    """Differs for each time that a driver takes the run."""
+    """The token of the claim. It differs each time that a driver takes the run."""
     running: Collection[str] = ()
     """The nodes that have yet to report."""
     staying: bool = True
@@ -103,7 +103,7 @@ class Answer:
     """A loop may ask under one id again. The answer is for the wait that its sender saw."""
     value: Json
     inbox: Sequence[UnreadMessage] = ()
-    """One of these may have closed the question already."""
+    """The run's unread messages, one of which may have closed the question already."""
     actor: str | None = None
 
 

@@ -109,7 +109,7 @@ class Resumed:
 
 @attrs.frozen
 class Joined:
-    """The sources that a join now has. None are left once it has fired."""
+    """The sources that have reached a join. `arrived` is empty once the join has fired."""
 
     join: str
     arrived: tuple[str, ...]
@@ -268,7 +268,7 @@ class Resolved:
 
 @attrs.frozen
 class Owed:
-    """A visit would have to be undone, on the present state with `changes`."""
+    """If the run fails, this visit is to be undone, on the present state with `changes`."""
 
     node: str
     visit: int
@@ -317,7 +317,10 @@ class Released:
 
 @attrs.frozen
 class Crashed:
-    """A worker died while nodes were due, and `heir` took over. `cut` must still finish."""
+    """A worker died while nodes were due, and `next_holder` took over.
+
+    The `interrupted` nodes must finish even if the run is cancelled, so that they can be undone.
+    """
 
     next_holder: int
     interrupted: tuple[str, ...] = ()
@@ -325,7 +328,7 @@ class Crashed:
 
 @attrs.frozen
 class Abandoned:
-    """A closing worker left nodes running. `cut` must still finish."""
+    """A closing worker left nodes running. The `interrupted` ones must finish, as after a crash."""
 
     interrupted: tuple[str, ...] = ()
 
@@ -346,14 +349,14 @@ class Adopted:
 
 @attrs.frozen
 class Forked:
-    """The run stands where another once did: it is `run`, with the state that it started with."""
+    """The run is a fork. It becomes `run`, but keeps the state that `Started` gave it."""
 
     run: Run
 
 
 @attrs.frozen
 class Retried:
-    """The run goes on from before its failure: it is `run`, on its last state with `changes`."""
+    """The run is retried. It becomes `run`, and `changes` take its state back."""
 
     run: Run
     changes: tuple[Change, ...] = ()
@@ -363,7 +366,7 @@ class Retried:
 
 @attrs.frozen
 class Baseline:
-    """The run after this moment, in place of this moment's events and of all since the first."""
+    """The whole run after this moment. It replaces all moments but the first, up to this one."""
 
     run: Run
 

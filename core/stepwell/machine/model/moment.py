@@ -35,9 +35,9 @@ class Moment:
     items: Sequence[tuple[str, Json]] = ()
     """What it adds to named streams."""
     taken: Sequence[Message] = ()
-    """The messages that leave the inbox. If that has a `Stop` besides, the moment is void."""
+    """The messages that leave the inbox. A `Stop` that is not among them voids the moment."""
     horizon: int | None = None
-    """Void the moment if the inbox has another message stamped up to then: it beat a timeout."""
+    """The time of a timeout that fired. An untaken message from before it voids the moment."""
 
     @property
     def disposition(self) -> Disposition:

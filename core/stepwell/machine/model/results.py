@@ -1,4 +1,4 @@
-"""What an attempt comes to, in stored form. Times are microseconds."""
+"""What a node returned or raised, in stored form. Times are microseconds."""
 
 import attrs
 
@@ -60,6 +60,8 @@ class WaitRequest:
 
 @attrs.frozen
 class NodeResult:
+    """What one node returned or raised. A whole run ends in a `RunOutcome`."""
+
     outcome: str = OK
     writes: dict[str, Json] = attrs.Factory(dict)
     replaced: tuple[str, ...] = ()

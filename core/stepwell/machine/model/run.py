@@ -64,7 +64,7 @@ NO_OPTIONS = StartOptions()
 class Visit:
     """One turn of a node in the current superstep, over all of its attempts.
 
-    Nothing assigns to one. It is not frozen since every step makes one, and that takes longer.
+    It is never changed. It is not frozen because every step makes one, and that would be slower.
     """
 
     node: str
@@ -78,7 +78,7 @@ class Visit:
     permit: int | None = None
     """The one holder that may make this attempt at a once-effect."""
     interrupted: bool = False
-    """An attempt may have succeeded unseen, and an undo would need its result."""
+    """An attempt was lost in a crash. It may have had its effect, and an undo needs its result."""
     stuck: Failure | None = None
     """Why it cannot go on until it is resolved."""
     result: NodeResult | None = None
@@ -91,6 +91,8 @@ class Visit:
 
 @attrs.frozen
 class GivenAnswer:
+    """The accepted answer to a question."""
+
     value: Json
     at: int
 
@@ -103,7 +105,7 @@ class Progress:
     ended: int = 0
     failed: int = 0
     completed: int = 0
-    """With any whose result was refused: those count as failed, but have had their effects."""
+    """Includes children whose results were refused: they count as failed, but had their effects."""
     size: int = 0
     last_at: int = 0
     blocks: tuple[tuple[tuple[int, RunOutcome], ...], ...] = ()
@@ -139,7 +141,7 @@ class OpenWait:
     at_deadline: str = OK
     """The outcome if the deadline comes first."""
     answer: GivenAnswer | None = None
-    """An accepted answer has won, though the wait ends only between supersteps."""
+    """Once set, nothing else can end the wait, though it ends only between supersteps."""
     objection: str | None = None
     """Why the last answer was set aside."""
     progress: Progress = Progress()
@@ -166,7 +168,7 @@ class OpenWait:
 
     @property
     def unstarted(self) -> int:
-        """The children still to come. A failure that has no field to go to stops them."""
+        """How many children are yet to start. None are, after a failure with no `errors=` field."""
         if self.calls is None or (self.progress.failed and self.calls.errors is None):
             return 0
         return len(self.calls.inputs) - self.progress.started
@@ -211,7 +213,7 @@ class Parent:
 
 @attrs.frozen
 class PendingUndo:
-    """A visit that would have to be undone. `back` turns its state into the previous debt's."""
+    """A visit that would have to be undone. `back` turns its state into that of the one before."""
 
     node: str
     visit: int
@@ -232,7 +234,7 @@ class SuspensionReason:
 
 @attrs.define(slots=False)
 class Run:
-    """A value: only the machine assigns to one, and only to a fresh copy."""
+    """The fold of a run's events. Only `evolve.apply` changes one, and only a fresh copy."""
 
     scope: str
     id: str
@@ -267,9 +269,9 @@ class Run:
     dead_end: str | None = None
     pending_undos: tuple[PendingUndo, ...] = ()
     undo_state: dict[str, Json] = attrs.Factory(dict)
-    """The state that the newest debt's visit left."""
+    """The state that the newest pending undo would be called with."""
     outdated_undos: int = 0
-    """So many of the oldest debts date from before an upgrade."""
+    """How many of the oldest pending undos have a state from before an upgrade."""
     crashes: int = 0
     takeover_holder: int | None = None
     """The holder that took over after the last crash."""
@@ -278,7 +280,7 @@ class Run:
     status_before: EarlierStatus = "ready"
     """What the run was when it was suspended."""
     closing: Ending | None = None
-    """How the run will end, once its nodes and children have stopped and its debts are undone."""
+    """How the run will end, once its nodes and children have stopped and its undos have run."""
     ending: Ending | None = None
     failure: Failure | None = None
 
@@ -326,7 +328,7 @@ class Run:
 
     @property
     def queues_last(self) -> bool:
-        """Runs under way go before new ones, but an endless loop must not keep those out."""
+        """Whether it queues behind runs under way. New runs do, and so do loops that never wait."""
         if self.steps >= LONG_AFTER:
             return True
         return not self.parent and not self.closing and (not self.last_visit or self.revision == 1)
@@ -353,7 +355,7 @@ class Run:
             return 0
         if self.visits:
             earliest = None
-            for visit in self.visits.values():  # Every step asks, and a loop is quickest.
+            for visit in self.visits.values():  # A plain loop is quickest, and every step runs it.
                 is_live = not visit.result and (not self.closing or visit.must_finish)
                 if is_live and (earliest is None or visit.retry_at < earliest):
                     earliest = visit.retry_at

@@ -1,4 +1,7 @@
-"""The stack of visits to undo. Only the top one's state is kept whole, so it stays linear."""
+"""The stack of visits to undo.
+
+Only the newest one's state is kept whole. Each entry has the changes back to the state before it.
+"""
 
 import attrs
 
@@ -20,7 +23,7 @@ def pop(run: Run) -> None:
 
 
 def excuse(run: Run, visit: int) -> None:
-    """The debt stays in place, since those below it need its way back."""
+    """Mark a visit as needing no undo. Its entry stays, since older states are rebuilt by it."""
     for position in reversed(range(len(run.pending_undos))):
         if (undo := run.pending_undos[position]).visit == visit:
             excused = attrs.evolve(undo, owed=False)

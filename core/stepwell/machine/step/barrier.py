@@ -17,7 +17,10 @@ def store(draft: Draft, results: dict[str, NodeResult]) -> None:
 
 
 def commit_superstep(draft: Draft, fresh: dict[str, NodeResult]) -> bool:
-    """Whether the superstep committed. If it cannot, none of it applies: `RunFailure`."""
+    """Cross the barrier if every node has a result, and return whether it did.
+
+    If the superstep cannot commit, none of its writes apply and this raises `RunFailure`.
+    """
     results = []
     for node, visit in draft.run.visits.items():
         if result := visit.result or fresh.get(node):
@@ -51,14 +54,14 @@ def cross(draft: Draft, results: list[tuple[str, NodeResult]]) -> None:
             draft.emit(e.Parked(open_wait(draft, draft.run.visits[node], result.wait)))
         else:
             draft.emit(e.Finished(node, result.outcome, result.failure))
-    # Errors first, so that a handler that another edge reaches too still gets `ctx.error`.
+    # Error edges fire first, so that a handler gets `ctx.error` even if another edge reaches it.
     for node, result in results:
         if result.failure:
             route(draft, node, ERROR, before, result.failure)
     for node, result in results:
         if not result.wait and not result.failure:
             route(draft, node, result.outcome, before)
-    # Last, when nothing can halt the superstep any more.
+    # Items are published last, when the superstep can no longer fail.
     for _, result in results:
         draft.items += result.published
 

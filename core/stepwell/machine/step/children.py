@@ -29,11 +29,11 @@ from stepwell.values.text import dumps
 from stepwell.values.unions import without_none
 
 _MOST_AT_ONCE = 1_000
-"""Children a moment, so that a large `Map` does not hold up the other runs of its batch."""
+"""The most children that one moment starts, so that a large `Map` does not hold up its batch."""
 
 
 def child_prefix(run: Run, visit: int) -> str:
-    """A child's id is this and its index. It is as short at any depth."""
+    """A child's id is this prefix and its index. Its length does not grow with the depth."""
     return f"{CHILD_MARK}{run.key(visit).replace('-', '')}."
 
 
@@ -111,12 +111,12 @@ def _usable(
         id = f"{child_prefix(draft.run, wait.visit)}{child.index}"
         failure = Failure(code, f"the result of a child {problem}", wait.node, run_id=id)
     if calls.errors or wait.progress.failed:
-        failure = attrs.evolve(failure, traceback="")  # The child keeps it. There may be many.
+        failure = attrs.evolve(failure, traceback="")  # The child's history has it.
     return RunOutcome(failure=failure), 0
 
 
 def item_shape(write: Shape) -> Shape:
-    """What one of many results is in a field that takes them all."""
+    """The shape of one child's result, in a field that takes the list of them."""
     write = without_none(write)
     return write.item if isinstance(write, Items) else write
 
@@ -141,7 +141,7 @@ def results(draft: Draft, wait: OpenWait) -> tuple[list[tuple[str, Json]], Failu
 
 
 def owe_results(draft: Draft, wait: OpenWait) -> None:
-    """The wait wrote nothing, but children that completed have had effects: show the undo."""
+    """Owe an undo, on the results of the completed children, for a wait that wrote nothing."""
     if wait.node in draft.graph.undos and wait.progress.completed:
         writes = [NodeResult(writes={field: value}) for field, value in results(draft, wait)[0]]
         draft.emit(e.Excused(wait.visit))
@@ -151,7 +151,7 @@ def owe_results(draft: Draft, wait: OpenWait) -> None:
 
 
 def without_outcomes(progress: Progress, indexes: Collection[int]) -> Progress:
-    """As if those children, which have failed, were still running."""
+    """The progress as if the failed children at `indexes` were still running."""
     kept = Progress(progress.started, missing=progress.missing)
     for index, outcome in progress.outcomes():
         if index not in indexes:

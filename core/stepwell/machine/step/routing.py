@@ -68,7 +68,7 @@ def conclude(draft: Draft) -> None:
         raise RunFailure(Failure("max_steps", message, node))
     if run.visits or run.waits:
         return
-    # A dead end is often why a join is half-filled, so name both.
+    # A dead end is often why a join is half-filled, so the message names both.
     dead_end = run.dead_end and f"no edge of {_place(run.dead_end)} was true"
     if run.joins and not run.reached_end:
         join, arrived = min(run.joins.items())

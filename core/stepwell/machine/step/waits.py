@@ -178,7 +178,7 @@ def open_question(run: Run, id: str, visit: int | None = None) -> OpenWait:
 
 
 def is_over(graph: Graph, run: Run, wait: OpenWait, now: int) -> bool:
-    """Whether something has come that ends it, though no moment has yet done so."""
+    """Whether the wait's end has come, though no moment has recorded that yet."""
     return any(cause.wait is wait for cause in _causes(graph, run, run.mailbox, now))
 
 
