@@ -30,9 +30,9 @@ def commit_after(db):
             worker = SteppedWorker(db.worker([flow]), loop)
             worker.claim()
             while True:
-                while not worker.driver.pending:
+                while not worker.transport.pending:
                     loop.run_until_complete(asyncio.sleep(0))
-                request = worker.driver.pending[0]
+                request = worker.transport.pending[0]
                 if is_commit := "commit_moments" in request.query.sql:
                     meanwhile()
                 request.execute()
@@ -63,6 +63,12 @@ def test_a_moment_that_has_not_seen_a_cancel_is_void(db, commit_after):
     run = db.client().start(flow := waiting(), State())
     assert commit_after(flow, run.cancel) == [(1, "inbox_changed")]
     assert run.describe().revision == 1
+
+
+def test_a_moment_that_has_not_seen_a_clients_moment_is_void(db, commit_after):
+    run = db.client().start(flow := waiting(), State())
+    assert commit_after(flow, lambda: run.suspend("wait")) == [(1, "revision_changed")]
+    assert (run.describe().revision, run.describe().status) == (2, "suspended")
 
 
 def test_a_timeout_is_void_if_an_earlier_signal_has_committed_meanwhile(db, commit_after):

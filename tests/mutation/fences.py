@@ -14,7 +14,13 @@ COMMIT = f"{SQL}/commits.sql"
 
 # A name, a file, what to replace in it and with what, and the tests to run.
 BREAKS = [
-    ("revision", COMMIT, "when r.revision <> b.revision then 'revision_changed'", "", WORKERS),
+    (
+        "revision",
+        COMMIT,
+        "when r.revision <> b.revision then 'revision_changed'",
+        "",
+        "tests/integration/test_wakeups.py",
+    ),
     ("claim", COMMIT, "and r.claim is distinct from b.token then", "and false then", WORKERS),
     ("epoch", f"{SQL}/common.sql", "store where epoch = p_epoch", "store", WORKERS),
     ("permit", f"{MACHINE}/plan.py", "visit.node in graph.once and", "False and", WORKERS),
