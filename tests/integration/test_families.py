@@ -52,9 +52,10 @@ def test_a_map_costs_in_proportion_and_spreads_over_workers(db, monkeypatch):
         assert {text[0] for text in results} == {"a", "b"}
         stored, before = db.value(stored_sql), stored
         costs.append((stored - before, sum(folded)))
-    (small_stored, small_read), (large_stored, large_read) = costs
+    (small_stored, _), (large_stored, large_read) = costs
     assert large_stored < 12 * small_stored
-    assert large_read < 15 * small_read
+    # Each worker reads what the other added, once. How much that is in a small map is chance.
+    assert large_read < large_stored / 3
     assert db.value("select count(*) from inbox") == 0
 
 

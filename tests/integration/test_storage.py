@@ -71,7 +71,7 @@ def test_an_unusable_snapshot_is_folded_again(db, long_parked_run, damage):
     [
         """update moments set events = '[{"event": "this.Class"}]' where revision = 2""",
         """update moments set events = '[{"event": "finished", "node": 1}]' where revision = 2""",
-        "update moments set format = 99 where revision = 2",
+        "update moments set format = 0 where revision = 2",
         "delete from moments where revision = 2",
     ],
 )

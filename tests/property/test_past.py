@@ -141,7 +141,7 @@ def check_retry(spec, script):
     try:
         found = retry_point(BLANK, history, played.now)
         played.loaded = played.run
-        played.commit(RetryRun(found.before, set(found.suspects.values())))
+        played.commit(RetryRun(found.before, set(found.failed_children.values())))
     except errors.CannotRetry:
         is_undone = any(isinstance(event, events.Undoing) for event in log)
         assert is_undone or played.run.failure.code in ("dead_end", "incomplete_join")

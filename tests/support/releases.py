@@ -4,7 +4,7 @@ import contextlib
 import secrets
 from unittest import mock
 
-from stepwell_postgres.io import requests
+from stepwell_postgres.transport import requests
 
 from stepwell_postgres import sql
 from stepwell_postgres.schema.files import Migration, migrations
