@@ -168,4 +168,6 @@ def test_status_is_unhealthy_while_runs_wait_for_a_newer_stepwell(stepwell, db):
     found = stepwell("status", "--min-workers", "0")
     assert (found.code, "1 run set aside for a newer Stepwell" in found.out) == (6, True)
     db.sql("insert into workers values (1, 'newer', '{}', now(), 'infinity', '', 2)")
+    assert stepwell("status").code == 6  # It lacks the flow.
+    db.sql("update workers set fingerprints = array[%s]", flows.order.fingerprint)
     assert stepwell("status").code == 0

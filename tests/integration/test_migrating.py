@@ -77,15 +77,15 @@ def test_older_functions_stay_while_a_worker_or_a_connection_uses_them(db):
     with release() as of_a_worker:
         upgrade(db)
         db.sql("insert into workers values (1, '', '{}', now(), 'infinity', %s)", of_a_worker)
-    unused, previous, latest = deploy(), deploy(), deploy()
-    assert installed(db) - {sql.version()} == {of_a_client, of_a_worker, previous, latest}
+    unused, *kept = (deploy() for _ in range(4))
+    assert installed(db) - {sql.version()} == {of_a_client, of_a_worker, *kept}
 
     client.close()
     db.sql("delete from workers")
     name = f"stepwell {of_a_client}"
     until(lambda: not db.sql("select from pg_stat_activity where application_name = %s", name))
     newest = deploy()
-    assert installed(db) - {sql.version()} == {latest, newest}
+    assert installed(db) - {sql.version()} == {*kept[1:], newest}
     assert unused not in installed(db)
 
 

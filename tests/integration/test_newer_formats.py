@@ -9,7 +9,7 @@ from stepwell.errors import NewerFormat
 from stepwell.events import Crashed
 from stepwell_postgres.worker import claimer
 from tests.support.flows import State, events, line, result
-from tests.support.waiting import DEADLINE, parked, until
+from tests.support.waiting import DEADLINE, parked, reaching, until
 
 NEWER = """('{"format":2,' || substr(%s::text, 2))::json"""
 OLDER = """replace(%s::text, '"format":2,', '')::json"""
@@ -74,7 +74,10 @@ def test_a_run_that_is_set_aside_gives_back_its_slot_and_keeps_the_trace_of_a_cr
     assert (result(run).n, len(events(run, Crashed))) == (1, 1)
 
 
-def test_a_newer_message_does_not_cost_the_result_of_a_running_once_effect(db, upgrade_worker):
+@pytest.mark.parametrize("cancelled", [False, True])
+def test_a_newer_message_does_not_cost_the_result_of_a_running_once_effect(
+    db, upgrade_worker, cancelled
+):
     began, may_return, calls = threading.Event(), threading.Event(), []
 
     def charge(state):
@@ -93,12 +96,33 @@ def test_a_newer_message_does_not_cost_the_result_of_a_running_once_effect(db, u
     [held] = worker._engine._held
     worker._thread.loop.call_soon_threadsafe(held.hint)
     until(lambda: held.claim.is_leaving)
+    if cancelled:
+        run.cancel()
+        until(lambda: run.describe().closing)
+        may_return.set()
+        assert (reaching(run, "cancelled").evidence, calls) == ((), ["charge"])
+        return
     may_return.set()
     set_aside(db)
     assert (calls, run.describe().pending) == (["charge"], ("n2",))
     db.sql(f"update inbox set content = {OLDER % 'content'}")
     upgrade_worker()
     assert (result(run), calls) == (State(), ["charge", "next"])
+
+
+def test_a_newer_worker_takes_no_more_than_it_has_room_for_and_no_run_looks_overdue(
+    db, upgrade_worker
+):
+    may_return, client = threading.Event(), db.client()
+    flow = line(lambda state: may_return.wait(DEADLINE) and None)
+    runs = client.start_many(flow, [State()] * 20)
+    db.sql("update runs set needs_format = 2, queued = false, wake_at = null, created_at = 'epoch'")
+    upgrade_worker()
+    db.serve([flow], concurrency=3, poll=600)
+    until(lambda: len(client.runs(status="running")) == 3)
+    assert (db.admin().status().backlog, set_aside(db, 17).backlog_age.days) == (0, 0)
+    may_return.set()
+    assert [result(run) for run in runs] == [State()] * 20
 
 
 def test_a_newer_snapshot_is_passed_over(db):

@@ -4,10 +4,9 @@ import contextlib
 import secrets
 from unittest import mock
 
-from stepwell_postgres.transport import requests
-
 from stepwell_postgres import sql
 from stepwell_postgres.schema.files import Migration, migrations
+from stepwell_postgres.transport import requests
 
 COLUMN = Migration("9001_column.sql", "alter table runs add column extra integer;\n")
 INDEX = Migration("9002_index.sql", "create index concurrently runs_extra on runs (extra);\n")

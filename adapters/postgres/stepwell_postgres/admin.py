@@ -48,7 +48,7 @@ class StoreStatus:
     suspended_in: dict[str, int]
     """The counts of the 20 scopes that have the most."""
     set_aside: int
-    """The runs that a later version of Stepwell has written to, and that no live worker reads."""
+    """The runs in a newer format that no live worker can both read and serve."""
 
 
 class Admin:

@@ -142,12 +142,16 @@ class Attempt:
             self._awaiting = None
         return self._succeed(returned)
 
-    async def run(self) -> AttemptReport:
+    def run(self) -> Awaitable[AttemptReport]:
         """Call the node: on this loop if it is async, else on another thread."""
-        timeout = self.timeout
-        if timeout is None:
-            is_async = self.body and self.body.is_async
-            return await self.finish(self.call() if is_async else await self._on_thread())
+        if self.node and self.node.timeout is not None:
+            return self._run_for(self.node.timeout)
+        return self.finish(self.call()) if self.body and self.body.is_async else self._run_apart()
+
+    async def _run_apart(self) -> AttemptReport:
+        return await self.finish(await self._on_thread())
+
+    async def _run_for(self, timeout: float) -> AttemptReport:
         # A task of its own, so that a node that ignores its cancellation still times out.
         begun = asyncio.Event()
         running = asyncio.create_task(self._run_and_tell(begun))

@@ -41,7 +41,7 @@ State: TypeAlias = Literal[
     "idle", "loading", "at_gates", "suspect", "deciding", "committing", "ended"
 ]
 Refusal: TypeAlias = Literal["busy", "claim_lost", "revision_changed", "inbox_changed", "limited"]
-"""Why a store has not taken a moment, or has not admitted a run. The last ends the claim too."""
+"""Why a store refused a moment or a run. `claim_lost` and `limited` end the claim."""
 
 _AT_REST = ("idle", "suspect")
 """The states in which no request is under way."""
@@ -96,8 +96,8 @@ class Claim:
         """Set it to have the claim start nothing new, and end when its attempts have."""
         self.needs_load = True
         self._needs_commit = inherited
-        self._admitted = False
-        """Whether the run has passed the gates of its flow's limits."""
+        self._needs_admission = bool(program and program.graph.limits)
+        """Whether the run has yet to pass the gates of its flow's limits."""
         self._host, self._emit, self._always_alone = host, emit, always_alone
         self._attempts: dict[str, Attempt] = {}
         """By node, each from its start until its report has been committed."""
@@ -112,20 +112,20 @@ class Claim:
             abandoned=self._abandoned,
             alone=always_alone,
         )
-        """All that the next moment must be told."""
+        """The command for the next `decide`."""
 
     # What to do next.
 
     def start_attempts(self, *, has_lease: bool = True) -> list[Attempt]:
         """The attempts that the driver is to run now. It passes each one's report to `reported`."""
         host, run, program, started = self._host, self.run, self.program, []
-        if self.state not in _AT_REST or self.needs_load:
+        if self.state not in _AT_REST or self.needs_load or program is None:
             return []
-        if program is None or not may_start_nodes(self._advance):
+        if not may_start_nodes(self._advance):
             return []
         if run.closing:
             self.interrupt_for_cancel()
-        may_start = self._may_run() and not (host.draining or self.is_leaving)
+        may_start = not (self._needs_admission or host.draining or self.is_leaving)
         for task in (
             plan(program.graph, run, host.time(), self._advance.holder) if has_lease else ()
         ):
@@ -148,7 +148,7 @@ class Claim:
             self.state, self.needs_load = "loading", False
         elif self.reports or self._needs_commit:
             self.state = "deciding"
-        elif not self._may_run() and self._is_ready_for_gates():
+        elif self._needs_admission and self._is_ready_for_gates():
             self.state = "at_gates"
         elif run.needs_isolation and self._is_ready_for_trial():
             self.state = "suspect"
@@ -168,14 +168,11 @@ class Claim:
         times = [visit.retry_at for visit in run.visits.values() if visit.retry_at > now]
         return min([*times, *filter(None, [run.deadline])], default=None)
 
-    def _may_run(self) -> bool:
-        return self._admitted or not (self.program and self.program.graph.limits)
-
     def _is_staying(self) -> bool:
         return not (self._host.draining or self.is_leaving)
 
     def _is_ready_for_gates(self) -> bool:
-        """The run may have to wait there, so whatever needs no admission comes first."""
+        """A run goes to its gates only when no attempt is running and no child can start."""
         assert self.graph
         is_free = not (self._attempts or self.run.can_start_children) and self._is_staying()
         return is_free and needs_admission(self.graph, self.run, self._host.time())
@@ -186,7 +183,11 @@ class Claim:
 
     def _needs_permit(self) -> bool:
         graph, run = self.graph, self.run
-        if not (graph and graph.once and self._is_staying() and self._may_run()) or run.suspensions:
+        if (
+            not (graph and graph.once and self._is_staying())
+            or self._needs_admission
+            or run.suspensions
+        ):
             return False
         return any(needs_permit(graph, visit) for visit in due(run, self._host.time()))
 
@@ -237,10 +238,11 @@ class Claim:
 
     def _adopted(self, program: Program) -> None:
         self.program, self.graph, self._adoption, self.view = program, program.graph, None, None
+        self._needs_admission = bool(program.graph.limits)
 
     def admitted(self) -> None:
         if self.state != "ended":
-            self.state, self._admitted = "idle", True
+            self.state, self._needs_admission = "idle", False
 
     def propose(self, *, crowded: bool = False) -> Proposal:
         """Decide as late as can be, so that the moment has all that has happened.
@@ -249,14 +251,14 @@ class Claim:
         """
         graph, advance, now = self.graph, self._advance, self._host.time()
         assert graph
-        stops = count_stops(advance.messages)
+        stops = count_stops(advance.messages) if advance.messages else 0
         if self._adoption:
             graph = self._adoption[0].graph
             proposal = Proposal(graph, decide(graph, self.run, self._adoption[1], now), stops)
         else:
-            advance.running = self._running()
+            advance.running = () if len(self._attempts) == len(self.reports) else self._running()
             leaving = self._host.draining or self.is_leaving or (crowded and not advance.running)
-            advance.staying = not leaving and self._may_run()
+            advance.staying = not (leaving or self._needs_admission)
             moment = decide(graph, self.run, advance, now)
             is_last = gives_up(graph, advance, moment, leaving=leaving)
             proposal = Proposal(graph, moment, stops, len(self.reports), is_last)
@@ -269,8 +271,10 @@ class Claim:
         for report in self.reports[: proposal.reports]:
             del self._attempts[report.visit.node]
         del self.reports[: proposal.reports]
-        if self._admitted and ends_admission(proposal.graph, self.run, moment.run, moment.events):
-            self._admitted = False
+        if proposal.graph.limits and self.program and not self._needs_admission:
+            self._needs_admission = ends_admission(
+                proposal.graph, self.run, moment.run, moment.events
+            )
         self.run = moment.run
         self.needs_load |= has_messages
         if moment.run.ending:
@@ -292,9 +296,9 @@ class Claim:
 
     def refused(self, why: Refusal) -> None:
         """The answer to a commit, or from the gates. After `busy`, the driver pauses a little."""
-        doubtful = self._settle().reports if self.proposal else 0
+        maybe_committed = self._settle().reports if self.proposal else 0
         if why in ("claim_lost", "limited") or self.state == "ended":
-            self.end(doubtful)
+            self.end(maybe_committed)
             return
         self.state, self._needs_commit = "idle", True
         self.needs_load |= why != "busy"
@@ -334,8 +338,6 @@ class Claim:
         return bool(self._advance.inherited or self._attempts or self._abandoned)
 
     def _running(self) -> Collection[str]:
-        if len(self._attempts) == len(self.reports):
-            return ()
         return self._attempts.keys() - {report.visit.node for report in self.reports}
 
     def interrupt_for_cancel(self) -> None:
@@ -351,10 +353,10 @@ class Claim:
             if not attempt.task.visit.permit:
                 attempt.interrupt()
 
-    def end(self, doubtful: int = 0) -> None:
+    def end(self, maybe_committed: int = 0) -> None:
         """End the claim, and keep the uncommitted results of once-effects as evidence.
 
-        The first `doubtful` reports were in a moment that may have committed, with its reply lost.
+        The first `maybe_committed` reports were in a moment whose reply may have been lost.
         """
         if self.state == "ended":
             return
@@ -362,5 +364,5 @@ class Claim:
         self.abandon_attempts()
         for number, report in enumerate(self.reports):
             if report.visit.permit:
-                revision = self.run.revision + 1 if number < doubtful else 0
+                revision = self.run.revision + 1 if number < maybe_committed else 0
                 self._host.keep_evidence(self.run, report, revision)

@@ -19,7 +19,7 @@ from stepwell.machine.model.moment import Moment
 from stepwell.machine.model.patches import difference
 from stepwell.machine.model.results import NodeResult
 from stepwell.machine.model.run import MailboxSignal, Run
-from stepwell.machine.step.barrier import commit_superstep, store
+from stepwell.machine.step.barrier import commit_superstep, record_results
 from stepwell.machine.step.children import (
     collect,
     report_to_parent,
@@ -86,13 +86,13 @@ def _advance(draft: Draft, advance: c.Advance) -> None:
     if draft.run.is_overdue(draft.now):
         expire(draft)
     if graph.unkept:
-        drop_unkept(draft)  # Now, or a wait that this moment opens would take them.
+        drop_unkept(draft)  # Drop `keep=False` signals before a new wait can take them.
     results = take_reports(draft, advance.reports)
     if advance.inherited or advance.abandoned or graph.once or not advance.reports:
         take_over(draft, advance)
 
     if draft.run.closing or draft.run.suspensions:
-        store(draft, results)
+        record_results(draft, results)
     else:
         unseen = advance.left_behind
         _cross_and_resume(

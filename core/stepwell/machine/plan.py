@@ -8,7 +8,7 @@ from stepwell.machine.model.run import Run, Visit
 
 @attrs.define
 class Task:
-    """One attempt at `visit`, on the state of `run`, or for an undo on its `debt_state`."""
+    """One attempt at `visit`, on the state of `run`, or for an undo on its `undo_state`."""
 
     run: Run
     visit: Visit

@@ -68,17 +68,19 @@ class Caller:
         self.threads = Threads()
         weakref.finalize(self, self.threads.close)
 
-    def attempt(self, attempts: list[Attempt]) -> list[AttemptReport]:
-        reports: list[AttemptReport] = []
-        later: list[Awaitable[AttemptReport]] = []
+    def attempt(self, attempts: list[Attempt]) -> list[tuple[Attempt, AttemptReport]]:
+        done: list[tuple[Attempt, AttemptReport]] = []
+        later: dict[Attempt, Awaitable[AttemptReport]] = {}
         for attempt in attempts:
             if attempt.timeout is not None:
-                later.append(attempt.run())
+                later[attempt] = attempt.run()
             elif isinstance(called := attempt.call(_NODE_ERRORS), AttemptReport):
-                reports.append(called)
+                done.append((attempt, called))
             else:
-                later.append(attempt.finish(called, _NODE_ERRORS))
-        return reports + self._complete(_gather(later)) if later else reports
+                later[attempt] = attempt.finish(called, _NODE_ERRORS)
+        if later:
+            done += zip(later, self._complete(_gather([*later.values()])), strict=True)
+        return done
 
     def _complete(self, work: Coroutine[Any, Any, list[AttemptReport]]) -> list[AttemptReport]:
         if self._loop is None:

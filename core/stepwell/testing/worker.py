@@ -16,7 +16,7 @@ from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
 from stepwell.graph.parts import Body
 from stepwell.limits import MAX_PRIORITY
-from stepwell.machine import Disposition, Moment, Run, decide
+from stepwell.machine import Moment, Run, decide
 from stepwell.machine.gates import gates
 from stepwell.machine.model.commands import AttemptReport, Resolve
 from stepwell.machine.model.messages import Content, Message, Stop
@@ -106,7 +106,9 @@ class MemoryWorker:
 
     def _next_moment(self, record: MemoryRun) -> Moment | None:
         """Do what the run's claim asks for, until that commits a moment or ends."""
-        claim = self._claim(record)
+        claim = record.claim
+        if claim is None or claim.state == "ended":
+            claim = self._claim(record)
         while claim.state != "ended":
             if attempts := claim.start_attempts():
                 self._run_attempts(record, claim, attempts)
@@ -131,8 +133,6 @@ class MemoryWorker:
 
     def _claim(self, record: MemoryRun) -> Claim:
         last, run = record.claim, record.run
-        if last and last.state != "ended":
-            return last
         program = self.programs.get(run.fingerprint)
         claim = record.claim = Claim(
             self,
@@ -147,9 +147,8 @@ class MemoryWorker:
         return claim
 
     def _run_attempts(self, record: MemoryRun, claim: Claim, attempts: list[Attempt]) -> None:
-        reports = {report.visit.node: report for report in self._caller.attempt(attempts)}
-        for attempt in attempts:
-            visit, report = attempt.task.visit, reports[attempt.task.visit.node]
+        for attempt, report in self._caller.attempt(attempts):
+            visit = report.visit
             if attempt.error and visit.undoes is None:
                 record.errors[visit.node] = attempt.error
             claim.reported(attempt, self.faults.heard(record, report))
@@ -173,7 +172,7 @@ class MemoryWorker:
         if moment.events:
             self.commits, self.reported = self.commits + 1, nodes
         if may_crash and self.faults.crashes_now("after", self.commits, nodes):
-            record.inherited = moment.disposition is Disposition.CONTINUE
+            record.inherited = moment.goes_on
             self.restart(None)
         return moment
 
@@ -212,7 +211,7 @@ class MemoryWorker:
         """Store a moment that a client has decided."""
         if record.claim:
             record.claim.notify()
-        if moment.disposition is not Disposition.CONTINUE and record not in self._stepping:
+        if not moment.goes_on and record not in self._stepping:
             if record.claim:
                 record.claim.end()
             self.gates.leave(record)

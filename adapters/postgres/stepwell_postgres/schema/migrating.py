@@ -62,7 +62,9 @@ def migrate(url: str, *, schema: str = DEFAULT_SCHEMA, force_rls: bool | None = 
                     names, is_last = _take_step(connection, address, force_rls)
             except (psycopg.errors.LockNotAvailable, psycopg.errors.DeadlockDetected):
                 if (failures := failures + 1) == len(_PAUSES):
-                    log.warning("migrate is waiting for a dump, a transaction or another migrate")
+                    log.warning(
+                        "migrate is waiting for a dump, a vacuum, a transaction or a migrate"
+                    )
                 time.sleep(_PAUSES[min(failures, len(_PAUSES)) - 1] * random.uniform(0.75, 1.25))
                 continue
             applied += names
@@ -139,7 +141,7 @@ def _build_index(guard: _Connection, address: Address, migration: Migration) -> 
     index = f"{address.quoted_schema}.{migration.index}"
     query = Query("select indisvalid from pg_index where indexrelid = to_regclass(%s)", (index,))
     found = _rows(guard, address, query)
-    # This statement also ends the snapshot of the last, for which the build would wait for ever.
+    # Running this statement also releases our snapshot, which the build would wait for.
     guard.execute("set local idle_in_transaction_session_timeout = 0")
     if found != [(True,)]:
         with _connected(address) as builder:

@@ -42,9 +42,9 @@ do $$ declare v_functions text; begin
     end if;
 end $$
 """
-# The latest set stays in any case, so that the previous release can be rolled back to.
+# The latest two sets stay in any case: the previous release is one, even after a rollback.
 _UNUSED = f"""
-    installed_at < (select max(installed_at) from stepwell_functions)
+    version not in (select version from stepwell_functions order by installed_at desc limit 2)
     and not exists (
         select from workers where functions = f.version and expires_at > clock_timestamp()
     ) and not exists (

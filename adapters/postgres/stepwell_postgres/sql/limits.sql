@@ -71,7 +71,7 @@ set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
 declare
     v_now timestamptz := clock_timestamp();
     v_gate record;
-    v_called boolean := false;
+    v_admitted boolean := false;
 begin
     for v_gate in
         select t.gate, count(*) filter (where t.run_id is null and t.granted) as freed,
@@ -89,9 +89,9 @@ begin
                 when granted and not wake_run(scope, run_id) then v_now + '50 ms'
             end where ctid = any (v_gate.unwoken);
         end if;
-        v_called := serve_gate(v_gate.gate) or v_called;
+        v_admitted := serve_gate(v_gate.gate) or v_admitted;
     end loop;
-    return v_called;
+    return v_admitted;
 end $$;
 
 -- Takes each claimed run through its gates. The verdict is `admitted`; `limited`, and then its

@@ -126,8 +126,15 @@ begin
         where fingerprint = any (w.fingerprints)
     )) order by w.started_at), '[]') into live_workers
     from workers w where w.expires_at > v_now;
-    select count(*) into set_aside from runs
-    where ended_at is null
-        and needs_format > (select coalesce(max(format), 0) from workers where expires_at > v_now);
+    -- A worker takes the versions that it holds, and those of its flows that no live worker holds.
+    with live as materialized (
+        select w.format, f.name, f.fingerprint
+        from workers w join flows f on f.fingerprint = any (w.fingerprints) where w.expires_at > v_now
+    )
+    select count(*) into set_aside from runs r
+    where r.needs_format is not null and r.ended_at is null and not exists (
+        select from live w where w.format >= r.needs_format and w.name = r.flow
+            and (w.fingerprint = r.fingerprint or r.fingerprint not in (select fingerprint from live))
+    );
     migration := (select max(name collate "C") from stepwell_migrations);
 end $$;

@@ -40,18 +40,23 @@ begin
     ));
 end $$;
 
--- Makes due the runs that older workers have set aside, if this one reads their format. They go to
--- the head of the queue, so that this very claim takes them and no older worker does.
-create function wake_set_aside(p_fingerprints text[], p_format integer) returns void
-language plpgsql as $$
+-- Makes due up to `p_limit` runs that older workers have set aside, if this one reads their format,
+-- and returns whether there were any. They go just before the head of the queue, so that this claim
+-- takes them rather than an older worker's.
+create function wake_set_aside(p_fingerprints text[], p_format integer, p_limit integer)
+returns boolean language plpgsql as $$
 begin
-    update runs set needs_format = null, wake_at = case when ended_at is null then created_at end
+    update runs set needs_format = null, wake_at = case when ended_at is null then (
+        select least(min(wake_at), clock_timestamp()) - interval '1 microsecond'
+        from queue_heads(p_fingerprints, '')
+    ) end
     where ctid = any (array(
         select r.ctid from unnest(p_fingerprints) f, lateral (
             select ctid from runs where fingerprint = f and needs_format <= p_format
-            order by needs_format limit 1000 for no key update skip locked
-        ) r
+            order by needs_format limit p_limit for no key update skip locked
+        ) r limit p_limit
     ));
+    return found;
 end $$;
 
 -- Queues the runs whose timers or leases have run out. Returns whether there may be more.
@@ -130,7 +135,8 @@ declare
     v_room integer := p_limit;
     v_stopped json;
     v_more boolean;
-    v_called boolean := false;
+    v_examine_again boolean := false;
+    v_admitted boolean := false;
     v_due timestamptz;
 begin
     perform check_epoch(p_epoch);
@@ -143,12 +149,12 @@ begin
     if p_worker is not null then
         v_fingerprints := v_fingerprints || array(select orphaned_versions(p_worker));
         perform wake_mismatched(p_worker, v_fingerprints);
-        perform wake_set_aside(v_fingerprints, p_format);
+        v_examine_again := wake_set_aside(v_fingerprints, p_format, p_limit);
     end if;
     if p_limited is not null then
         v_flows := array(select json_array_elements_text(p_limited));
         if next_ticket(v_flows) <= clock_timestamp() then
-            v_called := pg_try_advisory_xact_lock(gates_lock()) and attend_tickets(v_flows);
+            v_admitted := pg_try_advisory_xact_lock(gates_lock()) and attend_tickets(v_flows);
         end if;
     end if;
     v_now := clock_timestamp();
@@ -232,6 +238,7 @@ begin
     end if;
     return json_build_object(
         'now', micros(clock_timestamp()), 'runs', v_runs, 'turn', p_turn, 'stopped', v_stopped,
-        'more', v_more, 'called', v_called, 'due', micros(v_due)
+        'more', v_more, 'admitted', v_admitted, 'examine_again', v_examine_again,
+        'due', micros(v_due)
     );
 end $$;

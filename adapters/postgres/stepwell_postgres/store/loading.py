@@ -31,7 +31,7 @@ class RunWithInbox:
     cost: LoadCost
     messages: list[Message]
     newer_message: NewerFormat | None = None
-    """If one is in a newer format, all are left in the inbox, so that they stay in order."""
+    """Set if one is in a newer format. That one and all later ones stay in the inbox."""
     has_unread_stop: bool = False
 
 
@@ -77,14 +77,16 @@ def _assemble(run: Run, cost: LoadCost, rows: Rows) -> RunWithInbox | None:
             inbox.append((number, at, *head.split("\n", 1), body))
     if header is None:
         return None
-    try:
-        messages = [
-            Message(n, at, load_content(kind, body)) for n, at, kind, _, body in inbox if body
-        ]
-        newer = None
-    except NewerFormat as error:
-        messages, newer = [], error
-    left = [(at, kind, name) for _, at, kind, name, body in inbox if newer or not body]
+    messages, left, newer = [], [], None
+    for number, at, kind, name, body in inbox:
+        try:
+            # Only a stop may pass a message that is left unread.
+            if body and (newer is None or kind == "stop"):
+                messages.append(Message(number, at, load_content(kind, body)))
+                continue
+        except NewerFormat as error:
+            newer = error
+        left.append((at, kind, name))
     revision, now, hold = header
     loaded = LoadedRun(
         load_run(run, moments, revision),

@@ -1,6 +1,5 @@
 """The `Store` that clients and handles use, as operations on PostgreSQL."""
 
-import contextlib
 import json
 import secrets
 import time
@@ -99,13 +98,16 @@ class PostgresStore(PostgresStreams, PostgresSchedules):
     def _list_graphs(self, flow: str, *, live: bool) -> Op[list[Graph]]:
         graphs = []
         for fingerprint, served_at in (yield call("list_flows", flow, live)):
-            # A live version that we cannot read must not keep us from reading the flow's runs.
-            with contextlib.suppress(*[NewerFormat] * live):
+            try:
                 if self._served_at.get(fingerprint) != served_at:
                     # A worker has opened since, and may have brought other settings.
                     yield from self._read_graph(fingerprint)
                     self._served_at[fingerprint] = served_at
                 graphs.append((yield from self.graph(fingerprint)))
+            except NewerFormat:
+                # A live version that we cannot read must not keep us from reading the flow's runs.
+                if not live:
+                    raise
         return graphs
 
     def register(self, graph: Graph) -> Op[None]:

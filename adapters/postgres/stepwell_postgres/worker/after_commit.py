@@ -1,7 +1,7 @@
 """Sends hints, snapshots and evidence after a commit, without holding up the next."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
 from stepwell.format import Stored, dump_result
@@ -41,7 +41,7 @@ class AfterCommit:
             self._found[hint] = found
         self._begin()
 
-    def announce_soon(self, *several: str) -> None:
+    def announce_soon(self, several: Iterable[str]) -> None:
         """For hints that every commit gives: after a quiet time at once, otherwise in batches."""
         self._later.update(several)
         if self._timer is None:

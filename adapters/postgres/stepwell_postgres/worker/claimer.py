@@ -29,10 +29,13 @@ class Claimer:
         hold: Callable[[Claimed], None],
         hint: Callable[[str], object],
         limited: Collection[str],
-        share: Callable[[], None],
+        announce_due: Callable[[], None],
     ) -> None:
-        """The `limited` flows may have tickets. `share` tells other workers that runs are due."""
-        self._limited, self._share = dumps(sorted(limited)) if limited else None, share
+        """The `limited` flows may have tickets. `announce_due` tells other workers to claim."""
+        self._limited, self._announce_due = (
+            dumps(sorted(limited)) if limited else None,
+            announce_due,
+        )
         self._last_scope = ""
         self._options, self._transport, self._identity = options, transport, identity
         self._worker, self._held, self._hold, self._hint = worker, all_held, hold, hint
@@ -109,21 +112,22 @@ class Claimer:
             self._hold(claimed)
         for scope, id in reply["stopped"] or ():  # In case their hints were lost.
             self._hint(hints.run_key(scope, id))
-        if examiner and all(claimed.fingerprint in options.programs for claimed in taken):
+        has_orphans = any(claimed.fingerprint not in options.programs for claimed in taken)
+        if examiner and limit and not (has_orphans or reply["examine_again"]):
             self._next_examination = began + options.poll / 2
 
         wait = math.inf if next_due is None else (next_due - now) / SECOND
         if options.telemetry:
             options.telemetry.claimed(max(-wait, 0))
         # A hint may have come since the statement began.
-        hinted, self.backlog = self._hinted, wait <= 0
+        hinted, self.backlog = self._hinted or reply["examine_again"], wait <= 0
         self._misses = self._misses + 1 if wait <= 0 and len(runs) < limit else 0
         if self._misses:
             wait = 0.001 * 2 ** min(self._misses, 20)  # Runs are due, but their rows are locked.
         self.due_in(options.poll)
         self.due_in(0 if hinted else wait)
-        if reply["called"] and self.backlog:
-            self._share()
+        if reply["admitted"] and self.backlog:
+            self._announce_due()
         # Go on even with no room: a scope gets no turn until its due timers have been queued.
         if self._stopped or reply["more"]:
             self._wanted.set()

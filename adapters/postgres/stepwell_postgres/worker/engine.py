@@ -70,7 +70,7 @@ class Engine:
         self._by_key: dict[str, HeldRun] = {}
         self._idle = asyncio.Event()
         self._loads, self._commits, self._gates = batches.Queue(), batches.Queue(), batches.Queue()
-        self._queues: dict[str, Callable[[HeldRun], None]] = {
+        self.queues: dict[str, Callable[[HeldRun], None]] = {
             "loading": self._loads.add,
             "at_gates": self._gates.add,
             "deciding": self._commits.add,
@@ -117,14 +117,14 @@ class Engine:
             self._hold,
             self._hint,
             self._limited,
-            self._share,
+            self._announce_due,
         )
         look = functools.partial(self._claimer.due_in, 0)
         self._scheduler = Scheduler(options, transport, store, look)
         self._renewer = Renewer(options, identity, self._id, all_held)
         self._after_commit = AfterCommit(transport, identity, self._spawn)
         isolation = Isolation(all_held, self._claimer, min(options.lease, 5))
-        self._queues["suspect"], self.keep_evidence = (
+        self.queues["suspect"], self.keep_evidence = (
             isolation.add,
             self._after_commit.keep_evidence,
         )
@@ -255,7 +255,7 @@ class Engine:
             elif hint[0] == hints.MESSAGE and not self._hint(hint[1:]):
                 self._claimer.sweep_soon()
 
-    def _share(self) -> None:
+    def _announce_due(self) -> None:
         self._after_commit.announce(hints.ANY_DUE)
 
     def _hint(self, key: str) -> bool:
@@ -275,10 +275,6 @@ class Engine:
         except Exception as error:  # Whatever one run's rows hold, the others go on.
             held.fail(error)
 
-    def enter(self, state: str, held: HeldRun) -> None:
-        if state != "idle":
-            self._queues[state](held)
-
     def deployed(self) -> Iterable[Program]:
         return self._options.programs.values()
 
@@ -295,7 +291,7 @@ class Engine:
         held.cost.add(entry.events)
         if snapshot := held.cost.snapshot(moment.run):
             self._after_commit.snapshot(moment.run, held.claimed.created_at, snapshot)
-        self._after_commit.announce_soon(hints.CHANGED + held.key, hints.feed(moment.run.scope))
+        self._after_commit.announce_soon(held.hints)
         for observer in self._observers if moment.events else ():
             observer.tell(moment, entry.events)
         if (run := moment.run).ending:
@@ -324,7 +320,7 @@ class Engine:
         if last.run.flow in self._limited:  # It may have given back tickets.
             self._claimer.due_in(0)
             if self.draining:
-                self._share()
+                self._announce_due()
         if last.run.ending:
             return
         self._parked.keep(held)

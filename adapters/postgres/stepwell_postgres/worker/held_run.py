@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import attrs
@@ -27,8 +28,8 @@ from stepwell_postgres.worker.output import Output
 
 log = logging.getLogger("stepwell")
 
-_RUNNING: set[asyncio.Task[None]] = set()
-"""The tasks of all attempts. An event loop holds its tasks only weakly."""
+_ABANDONED: set[asyncio.Task[None]] = set()
+"""The attempts that outlive their claims. An event loop holds its tasks only weakly."""
 
 
 @attrs.define
@@ -55,9 +56,8 @@ class Host(ClaimHost, Protocol):
 
     telemetry: Telemetry | None
     loop: asyncio.AbstractEventLoop
-
-    def enter(self, state: str, held: "HeldRun") -> None:
-        """Queue the run for what its claim's new state asks for."""
+    queues: "dict[str, Callable[[HeldRun], None]]"
+    """For each state of a claim that asks for something: how to wait in line for that."""
 
     def is_crowded(self, held: "HeldRun") -> bool: ...
     def committed(self, held: "HeldRun", moment: Moment, entry: Entry) -> None: ...
@@ -75,11 +75,15 @@ class HeldRun:
         """`known` is the run as this worker left it, if it remembers that."""
         self._host, self.claimed = host, claimed
         self.key, self.since = hints.run_key(claimed.scope, claimed.id), time.monotonic()
+        self.hints = hints.CHANGED + self.key, hints.feed(claimed.scope)
+        """What each of its commits announces."""
         run, self.cost = known or (Run(claimed.scope, claimed.id), LoadCost())
         self._output = Output(claimed.emitted, claimed.token, self._request_commit)
         self.claim = Claim(
             host, run, program, self._output.emit, holder=claimed.token, inherited=claimed.inherited
         )
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        """Each node's latest attempt."""
         self._entry: Entry | None = None
         self._emitted = 0
         """How many emitted items `_entry` carries."""
@@ -109,11 +113,12 @@ class HeldRun:
             self._forget()
             return
         for attempt in claim.start_attempts(has_lease=time.monotonic() < self.claimed.expires):
-            _RUNNING.add(host.loop.create_task(self._run(attempt)))
+            self._tasks[attempt.task.visit.node] = host.loop.create_task(self._run(attempt))
         if state := claim.next_state():
             if (timer := claim.next_timer()) is not None:
                 self._commit_in(max(timer - host.time(), 0) / SECOND)
-            host.enter(state, self)
+            if state != "idle":
+                host.queues[state](self)
 
     async def _run(self, attempt: Attempt) -> None:
         telemetry = self._host.telemetry
@@ -124,11 +129,9 @@ class HeldRun:
         except Exception as error:  # It is the engine's or the executor's, not the node's.
             self.fail(error)
             return
-        finally:
-            _RUNNING.discard(asyncio.current_task(self._host.loop))
         self.claim.reported(attempt, report)
-        if state := self.claim.next_state():
-            self._host.enter(state, self)
+        if (state := self.claim.next_state()) and state != "idle":
+            self._host.queues[state](self)
 
     def hint(self) -> None:
         """Something has been stored for this run."""
@@ -251,6 +254,10 @@ class HeldRun:
             return
         self._is_forgotten = True
         self._output.close()
+        for task in self._tasks.values():
+            if not task.done():
+                _ABANDONED.add(task)
+                task.add_done_callback(_ABANDONED.discard)
         if self._timer:
             self._timer.cancel()
         self._host.forget(self, last)

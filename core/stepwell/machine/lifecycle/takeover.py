@@ -9,27 +9,27 @@ from stepwell.machine.lifecycle.suspension import mark_stuck, suspend
 from stepwell.machine.model import events as e
 from stepwell.machine.model.commands import Advance
 from stepwell.machine.model.messages import Message, Stop
-from stepwell.machine.model.moment import Disposition, Moment
+from stepwell.machine.model.moment import Moment
 from stepwell.machine.model.run import SUSPEND_AFTER
 from stepwell.machine.plan import due, needs_permit, plan, unfinished
 
 
 def count_stops(inbox: Sequence[Message]) -> int:
-    return sum(type(message.content) is Stop for message in inbox) if inbox else 0
+    return sum(type(message.content) is Stop for message in inbox)
 
 
 def may_start_nodes(advance: Advance) -> bool:
     """A crash and a stop must be on the record before any node starts."""
-    return not advance.inherited and not count_stops(advance.messages)
+    return not advance.inherited and not (advance.messages and count_stops(advance.messages))
 
 
 def gives_up(graph: Graph, advance: Advance, moment: Moment, *, leaving: bool) -> bool:
     """Whether the holder's claim ends with this moment. It may be `leaving` for its own reasons."""
-    if advance.running or (not leaving and moment.disposition is Disposition.CONTINUE):
+    if advance.running or (not leaving and moment.goes_on):
         return False
     if advance.mismatch and count_stops(advance.messages):
         return False  # The cancel may have closed the wait that did not fit.
-    # Giving up an unused permit would make a certain outcome an unknown one.
+    # The claim lasts until its permits are used, or their effects would count as unknown.
     tasks = plan(graph, moment.run, moment.at, advance.holder) if graph.once else ()
     return not any(task.visit.permit for task in tasks)
 

@@ -277,7 +277,7 @@ class Owed:
 
 @attrs.frozen
 class Excused:
-    """A visit needs no undo, or is about to be owed on a later state."""
+    """A pending undo is dropped: it is not needed, or is about to be owed on a later state."""
 
     visit: int
 

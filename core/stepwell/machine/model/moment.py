@@ -40,8 +40,13 @@ class Moment:
     """The time of a timeout that fired. An untaken message from before it voids the moment."""
 
     @property
-    def disposition(self) -> Disposition:
+    def goes_on(self) -> bool:
+        """Whether the run has more to do at once."""
         time = self.run.wake_time()
-        if time is None:
+        return time is not None and time <= self.at
+
+    @property
+    def disposition(self) -> Disposition:
+        if self.run.wake_time() is None:
             return Disposition.DONE if self.run.ending else Disposition.WAIT
-        return Disposition.CONTINUE if time <= self.at else Disposition.WAKE
+        return Disposition.CONTINUE if self.goes_on else Disposition.WAKE

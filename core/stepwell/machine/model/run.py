@@ -213,7 +213,7 @@ class Parent:
 
 @attrs.frozen
 class PendingUndo:
-    """A visit that would have to be undone. `back` turns its state into that of the one before."""
+    """A visit that would have to be undone. `back` has the changes to the previous one's state."""
 
     node: str
     visit: int

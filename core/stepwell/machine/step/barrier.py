@@ -11,7 +11,7 @@ from stepwell.machine.step.waits import open_wait
 from stepwell.values.text import same
 
 
-def store(draft: Draft, results: dict[str, NodeResult]) -> None:
+def record_results(draft: Draft, results: dict[str, NodeResult]) -> None:
     for node, result in results.items():
         draft.emit(e.Returned(node, result))
 
@@ -26,14 +26,14 @@ def commit_superstep(draft: Draft, fresh: dict[str, NodeResult]) -> bool:
         if result := visit.result or fresh.get(node):
             results.append((node, result))
     if len(results) < len(draft.run.visits):
-        store(draft, fresh)
+        record_results(draft, fresh)
         return False
     mark = len(draft.events)
     try:
         cross(draft, sorted(results))
     except RunFailure:
         draft.rewind(mark)
-        store(draft, fresh)
+        record_results(draft, fresh)
         raise
     return True
 
