@@ -130,10 +130,12 @@ class Attempt:
             return self._fail(error)
         return self._succeed(returned)
 
-    async def finish(self, called: Called, caught: Any = BaseException) -> AttemptReport:
+    async def finish(
+        self, called: Called, caught: Any = BaseException, current: asyncio.Task[Any] | None = None
+    ) -> AttemptReport:
         if isinstance(called, AttemptReport):
             return called
-        self._awaiting = asyncio.current_task()
+        self._awaiting = current or asyncio.current_task()
         try:
             returned = await called
         except caught as error:
@@ -142,11 +144,16 @@ class Attempt:
             self._awaiting = None
         return self._succeed(returned)
 
-    def run(self) -> Awaitable[AttemptReport]:
-        """Call the node: on this loop if it is async, else on another thread."""
+    def run(self, current: asyncio.Task[Any] | None = None) -> Awaitable[AttemptReport]:
+        """Call the node: on this loop if it is async, else on another thread.
+
+        `current` is the task that awaits this, if known. Looking it up takes a system call.
+        """
         if self.node and self.node.timeout is not None:
             return self._run_for(self.node.timeout)
-        return self.finish(self.call()) if self.body and self.body.is_async else self._run_apart()
+        if self.body and self.body.is_async:
+            return self.finish(self.call(), BaseException, current)
+        return self._run_apart()
 
     async def _run_apart(self) -> AttemptReport:
         return await self.finish(await self._on_thread())

@@ -55,8 +55,10 @@ def dump_events(events: Sequence[Event]) -> Stored:
 
 
 def _write_events(codec: Codec, events: Sequence[Event]) -> Json:
-    writer = codec.writer
-    return [{"event": _TAGS[type(event)], **writer(type(event))(event)} for event in events]
+    stored = []
+    for event in events:  # A plain loop is quickest, and every step runs it.
+        stored.append({"event": _TAGS[type(event)], **codec.writer(type(event))(event)})
+    return stored
 
 
 def load_events(format: int, text: str) -> list[Event]:

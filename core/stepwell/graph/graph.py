@@ -29,6 +29,8 @@ class Exits:
 
     edges: list[tuple[Predicate | None, str]] = attrs.Factory(list)
     otherwise: list[str] = attrs.Factory(list)
+    fixed: list[str] | None = None
+    """The targets of `edges`, if none has a guard. Most have none, and every step reads this."""
 
     def targets(self) -> set[str]:
         return {target for _, target in self.edges}.union(self.otherwise)
@@ -95,6 +97,9 @@ class Graph:
                 group.edges.append(
                     (edge["when"] and read_guard(edge["when"], self.state), edge["to"])
                 )
+        for group in exits.values():
+            if not any(when for when, _ in group.edges):
+                group.fixed = [to for _, to in group.edges]
         self.exits = dict(exits)
         """By source and outcome."""
         self.joins: dict[str, list[Join]] = {}

@@ -33,9 +33,11 @@ def plan(graph: Graph, run: Run, now: int, holder: int = 0) -> list[Task]:
 
 def unfinished(run: Run, now: int) -> list[Visit]:
     """The visits that may be under way."""
-    return [
-        v for v in run.visits.values() if v.result is None and v.retry_at <= now and not v.stuck
-    ]
+    visits = []
+    for visit in run.visits.values():  # A plain loop is quickest, and every step runs it.
+        if visit.result is None and visit.retry_at <= now and not visit.stuck:
+            visits.append(visit)
+    return visits
 
 
 def due(run: Run, now: int) -> list[Visit]:

@@ -67,7 +67,9 @@ async def serve_commits(
             if entry := held.propose():
                 runs.append(held)
                 entries.append(entry)
-                size += len(entry.events) + sum([len(text) for _, text in entry.deliveries])
+                size += len(entry.events)
+                for _, text in entry.deliveries:
+                    size += len(text)
         for graph in list(callees.values()):
             await transport.run(store.register(graph))
             is_new = callees.pop(graph.fingerprint, None)

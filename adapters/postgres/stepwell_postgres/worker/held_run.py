@@ -124,7 +124,9 @@ class HeldRun:
         telemetry = self._host.telemetry
         try:
             report = await (
-                telemetry.attempting(attempt.task, attempt.run) if telemetry else attempt.run()
+                telemetry.attempting(attempt.task, attempt.run)
+                if telemetry
+                else attempt.run(self._tasks[attempt.task.visit.node])
             )
         except Exception as error:  # It is the engine's or the executor's, not the node's.
             self.fail(error)
@@ -196,9 +198,9 @@ class HeldRun:
         except Exception as error:
             self.fail(error)
             return None
-        if texts := self._output.texts.copy():
-            add_emitted(entry, self._output.emitted, texts)
-        self._emitted = len(texts)
+        self._emitted = len(self._output.texts)
+        if self._emitted:
+            add_emitted(entry, self._output.emitted, self._output.texts[: self._emitted])
         return entry
 
     def answered(self, verdict: Verdict | psycopg.Error, expires: float) -> None:

@@ -30,7 +30,7 @@ def commit_superstep(draft: Draft, fresh: dict[str, NodeResult]) -> bool:
         return False
     mark = len(draft.events)
     try:
-        cross(draft, sorted(results))
+        cross(draft, sorted(results) if len(results) > 1 else results)
     except RunFailure:
         draft.rewind(mark)
         record_results(draft, fresh)

@@ -46,7 +46,7 @@ def _fire(
     if exits is None:
         return None
     run = draft.run
-    targets = [to for when, to in exits.edges if when is None or when(run.state, before)]
+    targets = exits.fixed or [to for when, to in exits.edges if not when or when(run.state, before)]
     for target in targets or exits.otherwise:
         if target == _END:
             if not run.reached_end:
