@@ -228,6 +228,16 @@ class OffsetExpired(StepwellError):
     code = "offset_expired"
 
 
+class HistoryLost(StepwellError):
+    """A failover has lost some of what a receiver was given. It goes on after `after`."""
+
+    code = "history_lost"
+
+    def __init__(self, message: str, after: int | None = None) -> None:
+        super().__init__(message)
+        self.after = after
+
+
 class AckLost(StepwellError):
     """An earlier ack of this receiver has not committed, so this one would pass over items."""
 

@@ -164,10 +164,10 @@ def test_the_manual_shows_every_command_and_only_options_that_exist():
 
 def test_status_is_unhealthy_while_runs_wait_for_a_newer_stepwell(stepwell, db):
     db.client().start(flows.order, Order())
-    db.sql("update runs set needs_format = 2, queued = false, wake_at = null")
+    db.sql("update runs set needs_format = 99, queued = false, wake_at = null")
     found = stepwell("status", "--min-workers", "0")
     assert (found.code, "1 run set aside for a newer Stepwell" in found.out) == (6, True)
-    db.sql("insert into workers values (1, 'newer', '{}', now(), 'infinity', '', 2)")
+    db.sql("insert into workers values (1, 'newer', '{}', now(), 'infinity', '', 99)")
     assert stepwell("status").code == 6  # It lacks the flow.
     db.sql("update workers set fingerprints = array[%s]", flows.order.fingerprint)
     assert stepwell("status").code == 0

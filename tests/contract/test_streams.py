@@ -186,3 +186,27 @@ def test_the_feed_has_a_scopes_moments_with_each_runs_in_order_and_resumes(world
     assert receive(client.feed(entries[4].cursor), len(entries) - 5) == entries[5:]
     with pytest.raises(errors.InvalidArgument):
         client.feed("7")
+
+
+def test_a_node_that_publishes_to_a_closed_stream_fails(world):
+    flow = line(lambda state, ctx: ctx.publish("news", 1) or {"n": 1})
+    client = world.open(flow)
+    client.stream("news").close()
+    found = failure(client.start(flow, State()))
+    assert (found.code, found.node, client.stream("news").read()) == ("stream_closed", "n1", [])
+
+
+def test_a_stream_that_closes_while_a_result_waits_for_its_sibling_fails_the_run(world):
+    def flaky(state, ctx):
+        if ctx.attempt == 1:
+            raise ValueError
+
+    flow = Flow("flow", State)
+    flow.node(lambda state, ctx: ctx.publish("news", 1), name="tell")
+    flow.edge(START, ["tell", flow.node(flaky, retry=Retry(2, delay=1, jitter=0))])
+    client = world.open(flow)
+    run = client.start(flow, State())
+    assert until(lambda: run.describe().waits or run.describe().failure)
+    with world.paused():
+        client.stream("news").close()
+    assert (failure(run).code, client.stream("news").read()) == ("stream_closed", [])

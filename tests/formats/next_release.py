@@ -1,9 +1,11 @@
 """A made-up next release, made as docs/architecture.md says, and a flow to load it with."""
 
 from stepwell import START, Flow, Wait
+from stepwell.format import NEWEST
 from tests.support.flows import State
 
 MACHINE, FORMAT = "core/stepwell/machine", "core/stepwell/format"
+NEXT = NEWEST + 1
 
 order = Flow("order", State)
 order.signal("go")
@@ -50,7 +52,7 @@ def make(tree):
     tree.replace(
         f"{FORMAT}/events.py",
         "EVENTS = {\n",
-        "EVENTS = {\n    'noted': Layout(e.Noted, node='node', since=2),\n",
+        f"EVENTS = {{\n    'noted': Layout(e.Noted, node='node', since={NEXT}),\n",
     )
     # A new key and a new choice too, which nothing here uses yet.
     tree.replace(
@@ -62,8 +64,8 @@ def make(tree):
         f"{FORMAT}/records.py",
         '"signal": Layout(Signalled, name="name", value="value", id="id"',
         '"signal": Layout(Signalled, name="name", value="value", id="id", '
-        'actor=Key("actor", None, since=2)',
+        f'actor=Key("actor", None, since={NEXT})',
     )
     tree.replace(f"{MACHINE}/model/run.py", '    "operator",\n', '    "operator", "novel",\n')
-    tree.replace(f"{FORMAT}/records.py", '"operator": 1,', '"operator": 1, "novel": 2,')
-    tree.replace(f"{FORMAT}/codec.py", "NEWEST = 1", "NEWEST = 2")
+    tree.replace(f"{FORMAT}/records.py", '"operator": 1,', f'"operator": 1, "novel": {NEXT},')
+    tree.replace(f"{FORMAT}/codec.py", f"NEWEST = {NEWEST}", f"NEWEST = {NEXT}")

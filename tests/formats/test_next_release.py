@@ -12,7 +12,7 @@ from stepwell.errors import NewerFormat
 from stepwell.format import load_content, load_events
 from stepwell_postgres import migrate
 from tests.formats import next_release
-from tests.formats.next_release import order
+from tests.formats.next_release import NEXT, order
 from tests.formats.rewriting import FIXTURES, rewrite
 from tests.support.flows import State, result
 from tests.support.processes import spawn_worker
@@ -45,9 +45,9 @@ def test_it_uses_its_own_format_only_for_a_new_event_key_or_choice(tree):
     assert load_events(*old_moment)[0].codes == ("operator",)
     assert load_content(*old_signal).value == 1
     for moment in new_moments:
-        with pytest.raises(NewerFormat, match="newer format 2"):
+        with pytest.raises(NewerFormat, match=f"newer format {NEXT}"):
             load_events(*moment)
-    with pytest.raises(NewerFormat, match="newer format 2"):
+    with pytest.raises(NewerFormat, match=f"newer format {NEXT}"):
         load_content(*new_signal)
 
 
@@ -105,7 +105,7 @@ def test_it_is_rolled_out_and_back_under_load_and_nothing_is_lost(db, ledger, tr
             for run in waiting:
                 run.signal("go")
             assert result(waiting[0]).total == 11
-            until(lambda: db.value("select needs_format from runs where id = 'new'") == 2)
+            until(lambda: db.value("select needs_format from runs where id = 'new'") == NEXT)
             assert admin.status().set_aside >= 1
             with pytest.raises(NewerFormat):
                 waiting[1].describe()
@@ -122,7 +122,7 @@ def test_it_is_rolled_out_and_back_under_load_and_nothing_is_lost(db, ledger, tr
     assert (admin.status().set_aside, admin.status().suspended) == (0, 0)
     # Both releases' functions have committed, and the new event is only where it is needed.
     assert db.value("select count(distinct commits > 0) from runs") == 2
-    assert db.sql("select distinct left(run_id, 3) from moments where format = 2") == [("new",)]
+    assert db.sql("select distinct left(run_id, 3) from moments where format > 1") == [("new",)]
     logged = (tmp_path / "log").read_text()
     assert "is left to newer workers" in logged
     assert [word for word in ("damaged", "Traceback") if word in logged] == []

@@ -34,6 +34,8 @@ def restored(folder, own_server):
 
 def test_the_store_migrates_reads_as_it_did_and_its_runs_end_as_they_did(folder, restored, ledger):
     migrate(restored.owner)
+    with Admin(restored.owner) as admin:
+        assert admin.confirm_move()
     # As the roles that the release granted, under forced row-level security.
     with Client(restored.app, poll=0.1) as client, Admin(restored.owner) as admin:
         assert reading.read_store(client) == recorded(folder, "contents.json")

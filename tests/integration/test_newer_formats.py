@@ -11,8 +11,8 @@ from stepwell_postgres.worker import claimer
 from tests.support.flows import State, events, line, result
 from tests.support.waiting import DEADLINE, parked, reaching, until
 
-NEWER = """('{"format":2,' || substr(%s::text, 2))::json"""
-OLDER = """replace(%s::text, '"format":2,', '')::json"""
+NEWER = """('{"format":99,' || substr(%s::text, 2))::json"""
+OLDER = """replace(%s::text, '"format":99,', '')::json"""
 
 
 def waiting_flow(**options):
@@ -29,8 +29,8 @@ def set_aside(db, count=1):
 
 @pytest.fixture
 def upgrade_worker(monkeypatch):
-    """Call it to have the worker claim as one that reads format 2."""
-    return lambda: monkeypatch.setattr(claimer, "NEWEST", 2)
+    """Call it to have the worker claim as one that reads format 99."""
+    return lambda: monkeypatch.setattr(claimer, "NEWEST", 99)
 
 
 def test_a_run_with_a_newer_moment_leaves_the_queue_until_a_newer_worker_comes(
@@ -38,11 +38,11 @@ def test_a_run_with_a_newer_moment_leaves_the_queue_until_a_newer_worker_comes(
 ):
     flow, client = waiting_flow(), db.client()
     run = client.start(flow, State())
-    db.sql("update moments set format = 2")
+    db.sql("update moments set format = 99")
     db.serve([flow], poll=0.05)
     status = set_aside(db)
     assert (status.backlog, status.suspended, client.runs()[0].status) == (0, 0, "ready")
-    assert ("newer format 2" in caplog.text, "damaged" in caplog.text) == (True, False)
+    assert ("newer format 99" in caplog.text, "damaged" in caplog.text) == (True, False)
     with pytest.raises(NewerFormat):
         run.describe()
     run.signal("go")  # It is kept. The worker meets the run again, and sets it aside again.
@@ -65,7 +65,7 @@ def test_a_run_that_is_set_aside_gives_back_its_slot_and_keeps_the_trace_of_a_cr
     # As if a newer worker had died with it.
     db.sql("update runs set claim = 7, ticketed = true, queued = false, wake_at = now()")
     db.sql("update tickets set run_id = %s, due_at = null", run.id)
-    db.sql("update moments set format = 2")
+    db.sql("update moments set format = 99")
     db.serve([flow], poll=0.05)
     set_aside(db)
     assert result(client.start(flow, State())).n == 1
@@ -116,7 +116,9 @@ def test_a_newer_worker_takes_no_more_than_it_has_room_for_and_no_run_looks_over
     may_return, client = threading.Event(), db.client()
     flow = line(lambda state: may_return.wait(DEADLINE) and None)
     runs = client.start_many(flow, [State()] * 20)
-    db.sql("update runs set needs_format = 2, queued = false, wake_at = null, created_at = 'epoch'")
+    db.sql(
+        "update runs set needs_format = 99, queued = false, wake_at = null, created_at = 'epoch'"
+    )
     upgrade_worker()
     db.serve([flow], concurrency=3, poll=600)
     until(lambda: len(client.runs(status="running")) == 3)
@@ -129,7 +131,7 @@ def test_a_newer_snapshot_is_passed_over(db):
     flow = waiting_flow()
     with db.worker([flow]):
         parked(run := db.client().start(flow, State()))
-    db.sql("insert into snapshots select scope, id, revision, 2, '{\"novel\": 1}' from runs")
+    db.sql("insert into snapshots select scope, id, revision, 99, '{\"novel\": 1}' from runs")
     run.signal("go")
     db.serve([flow])
     assert result(run).n == 1
@@ -141,7 +143,7 @@ def test_a_run_of_a_newer_document_is_set_aside_and_not_suspended(db):
     db.sql(
         "with newer as (insert into flows (fingerprint, name, document, settings) "
         "select encode(sha256(convert_to(d, 'UTF8')), 'hex'), name, d::json, settings "
-        "from flows, replace(document::text, '\"format\":1', '\"format\":2') d "
+        "from flows, replace(document::text, '\"format\":1', '\"format\":99') d "
         "returning fingerprint) "
         "update runs set fingerprint = (table newer)"
     )

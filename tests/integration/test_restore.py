@@ -6,11 +6,11 @@ from itertools import islice
 
 import pytest
 
-from stepwell_postgres import Admin, Client, StoreOptions, Worker, migrate
-from stepwell_postgres.errors import StaleEpoch
+from stepwell_postgres import Admin, Client, StoreOptions, Worker, local_database, migrate
+from stepwell_postgres.errors import StaleEpoch, StoreRestored
 from stepwell_postgres.local.server import Server
 from tests.conformance.reference import FLOWS, Order, approval, order
-from tests.support.flows import result
+from tests.support.flows import State, line, result
 from tests.support.receiving import receive
 from tests.support.roles import Roles
 from tests.support.waiting import DEADLINE, until
@@ -48,8 +48,10 @@ def test_after_a_restore_a_rotation_and_a_bulk_release_finish_every_run(
         subprocess.run(psql, input=dump, check=True, stdout=subprocess.DEVNULL)
         with Admin(new.owner) as admin:
             with Client(new.acme, scope="acme") as early:
-                early.run(order, running.id).suspend("before the rotation")
-                early.run(order, running.id).release()
+                assert early.run(order, running.id).describe().status in ("ready", "running")
+                for work in (early.run(order, running.id).cancel, Worker(new.worker, FLOWS).step):
+                    with pytest.raises(StoreRestored, match="rotate_epoch"):
+                        work()
             admin.rotate_epoch("restored from a backup")
             status = admin.status()
             assert (status.store_id, status.workers, status.suspended) == (before.store_id, (), 21)
@@ -77,3 +79,29 @@ def test_after_a_restore_a_rotation_and_a_bulk_release_finish_every_run(
     finally:
         server.stop("immediate")
     assert len(ledger.entries("charge")) == len(ledger.entries("last")) == 22
+
+
+def test_a_store_that_is_moved_twice_with_nothing_lost_goes_on_and_its_feed_skips_nothing(
+    own_server, tmp_path
+):
+    def move(source, target):
+        dump = subprocess.check_output([own_server.bin / "pg_dump", source])
+        psql = [own_server.bin / "psql", "--quiet", "--set=ON_ERROR_STOP=1", target]
+        subprocess.run(psql, input=dump, check=True, stdout=subprocess.DEVNULL)
+        with Admin(target) as admin:
+            assert (admin.confirm_move(), admin.confirm_move()) == (True, False)
+
+    flow = line(lambda state: None)
+    migrate(own_server.url)
+    with local_database(tmp_path / "second") as second, local_database(tmp_path / "third") as third:
+        move(own_server.url, second)
+        with Client(second) as client:
+            for _ in range(200):  # This server's transaction ids get ahead of the next one's.
+                client.start(flow, State())
+            cursor = receive(client.feed(), 200)[-1].cursor
+        move(second, third)
+        with Client(third) as client, Worker(third, [flow]):
+            run = client.start(flow, State(), id="after")
+            result(run)
+            fed = iter(partial(client.feed(cursor).recv, DEADLINE), None)
+            assert next(entry for entry in fed if entry.run_id == "after").revision == 1

@@ -84,7 +84,7 @@ def test_a_damaged_history_is_a_decode_error_and_stops_no_other_run(db, damage, 
     db.sql(damage)
     damaged.signal("go")
     db.serve([flow])
-    until(lambda: "cannot go on" in caplog.text)
+    until(lambda: "is suspended as damaged" in caplog.text)
     with pytest.raises(errors.DecodeError):
         damaged.describe()
     other = client.start(flow, State())

@@ -1,15 +1,21 @@
 """Roles and row-level security, against raw SQL too."""
 
 import asyncio
+import threading
 
+import attrs
 import psycopg
 import pytest
 
-from stepwell import errors
+from stepwell import Limit, errors
+from stepwell.events import Baseline
+from stepwell.format import dump_events
 from stepwell_postgres import AsyncClient
 from stepwell_postgres.errors import AccessDenied
 from stepwell_postgres.sql import versioned
+from tests.formats.reading import folds
 from tests.support.flows import State, line, result
+from tests.support.waiting import DEADLINE, until
 
 FLOW = line(lambda state: {"n": 1})
 FLOW.signal("unread")
@@ -169,3 +175,82 @@ def test_a_tenants_own_bad_rows_do_not_stop_the_worker_of_others(filled, roles, 
 def test_the_owner_alone_needs_no_grants(filled, roles):
     filled.serve([FLOW])
     assert result(filled.client(scope="globex").run(FLOW, "r")).n == 1
+
+
+def test_a_tenants_history_cannot_turn_its_run_into_anothers(filled, roles):
+    theirs = filled.client(roles.globex, scope="globex").run(FLOW, "r")
+    run = next(iter(folds(theirs)))
+    forged = dump_events([Baseline(attrs.evolve(run, revision=2))])
+    connection = raw(filled, roles.acme)
+    connection.execute("insert into moments values ('acme', 'r', 2, now(), 0, %s, %s)", forged)
+    connection.execute("update runs set revision = 2")
+    operator = filled.client(roles.app, scope="acme")
+    with pytest.raises(errors.DecodeError, match="names another run"):
+        operator.run(FLOW, "r").describe()
+    theirs.suspend("so that both have two moments")
+    filled.serve([FLOW], roles.worker)
+    until(lambda: operator.runs(status="suspended"))
+    assert operator.run(FLOW, "r").terminate()
+    assert (theirs.describe().status, theirs.describe().state.n) == ("suspended", 0)
+
+
+def test_a_grant_takes_away_default_privileges_and_refuses_inherited_ones(secured, roles):
+    secured.sql("grant usage on schema {schema} to stranger")
+    secured.sql("grant all on all tables in schema {schema} to stranger")
+    connection = raw(secured, roles.stranger)
+    with pytest.raises(psycopg.errors.InsufficientPrivilege):
+        connection.execute("insert into grants values ('stranger', null, true, true)")
+    secured.admin().grant("stranger", scope="acme")
+    for statement in ("update grants set scope = null", "truncate runs", "delete from workers"):
+        with pytest.raises(psycopg.errors.InsufficientPrivilege):
+            connection.execute(statement)
+    secured.sql("grant update on store to public")
+    with pytest.raises(errors.InvalidArgument, match="through PUBLIC"):
+        secured.admin().grant("stranger", scope="globex")
+    assert secured.value("select scope from grants where role = 'stranger'") == "acme"
+
+
+def test_a_pinned_role_cannot_keep_a_shared_limits_slot(secured, roles):
+    began, may_return = threading.Event(), threading.Event()
+    flow = line(
+        lambda state: began.set() or (may_return.wait(DEADLINE) and None),
+        settings={"limits": Limit(concurrency=1)},
+    )
+    secured.serve([flow], roles.worker, poll=0.1)
+    mine, connection = (
+        secured.client(roles.acme, scope="acme").start(flow, State()),
+        raw(secured, roles.acme),
+    )
+    assert began.wait(DEADLINE)
+    for change in ("run_id = 'other'", "run_id = null, due_at = 'infinity'", "run_id = null"):
+        with pytest.raises(psycopg.errors.InsufficientPrivilege):
+            connection.execute(f"update tickets set {change}")
+    connection.execute("update runs set ticketed = false")  # So its commit gives nothing back.
+    may_return.set()
+    result(mine)
+    assert result(secured.client(roles.globex, scope="globex").start(flow, State())) == State()
+
+
+def test_a_pinned_role_reads_no_default_and_its_flows_count_only_for_itself(secured, roles):
+    keyed = line(
+        lambda state: None,
+        state=attrs.make_class("Keyed", {"key": attrs.field(type=str, default="s3cret")}),
+    )
+    secured.serve([keyed], roles.worker)
+    connection, tenant = raw(secured, roles.acme), secured.client(roles.acme, scope="acme")
+    with pytest.raises(psycopg.errors.InsufficientPrivilege):
+        connection.execute("select settings from flows")
+    assert "s3cret" not in str(
+        connection.execute("select document, public_settings from flows").fetchall()
+    )
+    with pytest.raises(errors.InvalidValue, match="key"):
+        tenant.start("flow", {})
+    assert result(tenant.start("flow", {"key": "mine"})) == {"key": "mine"}
+    assert result(secured.client(roles.app).start("flow", {})) == {"key": "s3cret"}
+
+    planted, other = line(lambda state: None, name="planted"), secured.client(roles.app)
+    tenant.start(planted, State())
+    with pytest.raises(errors.UnknownFlow):
+        other.start("planted", {})
+    other.start(planted, State())
+    assert other.start("planted", {}).created

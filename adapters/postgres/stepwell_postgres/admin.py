@@ -21,7 +21,7 @@ from stepwell_postgres.transport.address import DEFAULT_SCHEMA, Address, check_i
 from stepwell_postgres.transport.pools import Transport
 from stepwell_postgres.transport.requests import MOST_ITEMS, Query, Transaction, call, perform
 
-_BulkCode = Literal["epoch_rotated", "scope_disabled", "operator"]
+_BulkCode = Literal["epoch_rotated", "scope_disabled", "operator", "history_lost", "damaged"]
 
 
 @attrs.frozen
@@ -112,6 +112,14 @@ class Admin:
         self._identity = new
         return new.epoch
 
+    def confirm_move(self) -> bool:
+        """Say that the store was moved by a dump, with nothing lost, so that it takes work again.
+
+        Returns False if it has not been restored, or has been rotated or confirmed since.
+        """
+        [(changed,)] = self._transport.reply_to(call("confirm_move", self._identity.epoch))
+        return bool(changed)
+
     def release(
         self,
         code: _BulkCode = "epoch_rotated",
@@ -122,12 +130,15 @@ class Admin:
     ) -> int:
         """Release the runs that are suspended as `code`, in all scopes or one. Returns how many.
 
-        Disabled scopes are passed over, and a run's other reasons for suspension stay.
+        Disabled scopes are passed over, and a run's other reasons for suspension stay. Releasing
+        "history_lost" in all scopes also vouches for the runs that have yet to reach an effect.
         """
         if code not in get_args(_BulkCode):
             raise InvalidArgument(f"runs that are suspended as {code!r} are not released in bulk")
         scope = None if scope is None else check_id("a scope", scope)
         event = Released((code,), check_reason(reason), check_actor(actor))
+        if code == "history_lost" and scope is None:
+            self._transport.reply_to(call("forget_failovers", self._identity.epoch))
         count = self._transport.run(_append_to_all(self._identity, scope, code, event))
         if code == "epoch_rotated":
             self._transport.reply_to(call("release_schedules", self._identity.epoch, scope))
@@ -225,7 +236,7 @@ class Admin:
         self._transport.reply_to(call("revoke_role", check_identifier("the role", role)))
 
     def _suspension(self, code: _BulkCode, reason: str, actor: str | None) -> Suspended:
-        now = self._identity.clock.now()
+        now = self._transport.run(self._identity.clock.ask())
         return Suspended(
             SuspensionReason(code, check_reason(reason) or code, now, check_actor(actor))
         )

@@ -7,6 +7,8 @@ class DatabaseUnavailable(StepwellError):
     """The database cannot be reached, or takes no writes."""
 
     code = "database_unavailable"
+    ids: tuple[str, ...] = ()
+    """The ids, given or generated, of the runs, signal or item that may have been stored."""
 
 
 class SchemaMissing(StepwellError):
@@ -67,3 +69,9 @@ class WorkersRunning(StepwellError):
     """A migration breaks earlier releases, and workers of one are still live."""
 
     code = "workers_running"
+
+
+class StoreRestored(StepwellError):
+    """The store was restored from a dump, and takes no work until an operator has said so."""
+
+    code = "store_restored"

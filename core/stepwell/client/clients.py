@@ -104,7 +104,11 @@ class BaseClient:
 
         if program:
             yield from store.register(graph)
-        now, telemetry = (yield from store.now()), store.telemetry
+        is_timed = options.get("at") is not None or options.get("deadline") is not None
+        now, telemetry = (
+            (yield from store.now() if is_timed else store.recent_time()),
+            store.telemetry,
+        )
         checked = options_of(options, now) if options else NO_OPTIONS
         with (
             telemetry.starting(self.scope, graph.name, ids) if telemetry else nullcontext() as trace

@@ -8,7 +8,7 @@ import attrs
 from stepwell.client.ops import Op
 from stepwell.client.receivers import Page, Source
 from stepwell.client.store import Mark, Store
-from stepwell.errors import InvalidArgument, OffsetExpired
+from stepwell.errors import DecodeError, InvalidArgument, NewerFormat, OffsetExpired
 from stepwell.format import load_events
 from stepwell.machine.model.events import Event
 from stepwell.times import to_datetime
@@ -34,6 +34,8 @@ class FeedEntry(Committed):
     """`client.feed(entry.cursor)` goes on after it."""
 
     cursor: str
+    damage: str | None = None
+    """Why the moment cannot be read, if it cannot. It then has no `events`."""
 
 
 class FeedSource(Source[FeedEntry]):
@@ -57,14 +59,22 @@ class FeedSource(Source[FeedEntry]):
         if self._pruned is not None and page.pruned > max(self._pruned, self._mark.position):
             raise OffsetExpired(f"{self.label} has lost moments to pruning that were still unread")
         rows, self._pruned = page.rows, page.pruned
-        entries = [
-            FeedEntry(
-                *(mark.scope, mark.name, flow, moment.revision, to_datetime(moment.at)),
-                events=tuple(load_events(moment.format, moment.events)),
-                cursor=f"{mark.position}:{mark.after}:{page.pruned}:{mark.name}",
-            )
-            for mark, flow, moment in rows
-        ]
+        entries: list[FeedEntry] = []
+        for mark, flow, moment in rows:
+            events: tuple[Event, ...] = ()
+            damage = None
+            try:
+                events = tuple(load_events(moment.format, moment.events))
+            except NewerFormat:
+                if not entries:
+                    raise
+                rows = rows[: len(entries)]  # The next read meets it first.
+                break
+            except DecodeError as error:
+                damage = str(error)
+            head = mark.scope, mark.name, flow, moment.revision, to_datetime(moment.at)
+            cursor = f"{mark.position}:{mark.after}:{page.pruned}:{mark.name}"
+            entries.append(FeedEntry(*head, events, cursor, damage))
         self._mark = rows[-1][0] if rows else self._mark
         return Page(entries, more=len(rows) == _PAGE, held_back=page.held_back)
 

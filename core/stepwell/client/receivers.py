@@ -78,14 +78,16 @@ class BaseReceiver(Generic[T]):
 
     def _fill(self) -> Op[None]:
         label, page = self._source.label, (yield from self._source.read())
-        now = yield from self._store.now()
+        now = self._store.stopwatch()
         self._items.extend(page.items)
         self._closed |= page.closed
         if page.more and self._caught_up:
             log.warning("a receiver of %s lags, and is reading on from its position", label)
         self._caught_up = not page.more
         if page.items and self._store.telemetry:
-            age = (now - instant("at", page.items[0].at)) / SECOND
+            age = (
+                (yield from self._store.recent_time()) - instant("at", page.items[0].at)
+            ) / SECOND
             mark = self._source.mark()
             # Only named streams are few enough for a metric to tell them apart.
             is_named = mark.kind == "items" and not run_of_stream(mark.name)
@@ -114,9 +116,9 @@ def try_recv(self: BaseReceiver[T]) -> Op[T | None]:
 def recv(self: BaseReceiver[T], timeout: Duration | None = None) -> Op[T]:
     """Wait for the next item. Raises `ReceiveTimeout`, or `StreamClosed` after the last."""
     limit = None if timeout is None else seconds("timeout", timeout, zero=True)
-    began = yield from self._store.now()
+    began = self._store.stopwatch()
     while (item := (yield from try_recv(self))) is None:
-        now = yield from self._store.now()
+        now = self._store.stopwatch()
         left = None if limit is None else limit - (now - began) / SECOND
         if left is None or left > 0:
             mark, pause = self._source.mark(), left

@@ -12,6 +12,7 @@ from stepwell.execution.telemetry import Telemetry
 from stepwell.format import StoredMoment
 from stepwell.graph.graph import Graph
 from stepwell.machine import Moment, Run
+from stepwell.machine.model.commands import Terminate
 from stepwell.machine.model.messages import RunOutcome, Signalled, Stop, UnreadMessage
 from stepwell.machine.model.results import NodeResult
 from stepwell.machine.model.run import CHILD_MARK
@@ -31,6 +32,8 @@ class Header:
     fingerprint: str
     revision: int = 0
     ended: bool = False
+    timeline: int | None = None
+    """It changes with a failover, which may have lost the latest commits."""
 
     @classmethod
     def of(cls, run: Run) -> "Header":
@@ -78,6 +81,7 @@ class StoredItems:
     closed: bool
     queued: bool = False
     """Whether more have committed and have yet to get their offsets."""
+    timeline: int | None = None
 
 
 def output_stream(run_id: str) -> str:
@@ -145,6 +149,8 @@ Receipt: TypeAlias = Literal["stale", "duplicate", "conflict", "terminal", "full
 
 Only a signal finds a run `full`.
 """
+AckVerdict: TypeAlias = Literal["moved", "passed", "short", "lost"]
+"""`passed`: it was there already. `short`: it is before `base`. `lost`: the item is not there."""
 
 
 class Store(Protocol):
@@ -155,7 +161,14 @@ class Store(Protocol):
 
     def new_id(self) -> str: ...
 
-    def now(self) -> Op[int]: ...
+    def now(self) -> Op[int]:
+        """The store's time, which every duration counts from."""
+
+    def recent_time(self) -> Op[int]:
+        """About `now`, mostly without asking. It is good for a stamp, and not for a timer."""
+
+    def stopwatch(self) -> int:
+        """Microseconds from some instant, on a clock that never jumps."""
 
     def graph(self, fingerprint: str) -> Op[Graph]: ...
 
@@ -168,7 +181,10 @@ class Store(Protocol):
 
     def header(self, scope: str, id: str) -> Op[Header | None]: ...
 
-    def load(self, scope: str, ids: Sequence[str]) -> Op[list[LoadedRun | None]]: ...
+    def load(
+        self, scope: str, ids: Sequence[str], *, readable: bool = False
+    ) -> Op[list[LoadedRun | None]]:
+        """None for a run that does not exist, and with `readable` for one that cannot be read."""
 
     def children(self, scope: str, id: str) -> Op[list[tuple[str, str]]]:
         """Each child's id and flow, oldest first."""
@@ -197,6 +213,9 @@ class Store(Protocol):
 
         False if that has no events.
         """
+
+    def terminate_damaged(self, scope: str, id: str, command: Terminate) -> Op[bool]:
+        """End a run whose history cannot be read. False if it has ended already."""
 
     def retry_run(self, moments: Sequence[tuple[Graph, Moment]]) -> Op[bool]:
         """Commit to runs that have ended, all or none, and forget the cancels that they were sent.
@@ -227,14 +246,15 @@ class Store(Protocol):
     def items(self, scope: str, stream: str, after: int, limit: int) -> Op[StoredItems]:
         """At least one if there is any, but fewer than `limit` if they are large."""
 
-    def position(self, scope: str, stream: str, consumer: str) -> Op[int | None]: ...
+    def position(self, scope: str, stream: str, consumer: str) -> Op[int | None]:
+        """The consumer's last ack, if any. From now on, pruning keeps the items after it."""
 
     def forget_consumer(self, scope: str, stream: str, consumer: str) -> Op[None]: ...
 
     def ack(
-        self, scope: str, stream: str, consumer: str, offset: int, base: int
-    ) -> Op[bool | None]:
-        """Whether that moved the position. None, and nothing is done, if it is short of `base`."""
+        self, scope: str, stream: str, consumer: str, item: tuple[int, int], base: int
+    ) -> Op[AckVerdict]:
+        """Move the consumer's position to `item`, which is an offset and its time."""
 
     def feed(self, mark: Mark, limit: int) -> Op[FeedPage]: ...
 

@@ -1,16 +1,18 @@
 """Named streams, and the source that reads one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 from stepwell.client.items import Item, read_item
 from stepwell.client.ops import Op, awaiting, blocking
 from stepwell.client.receivers import AsyncReceiver, Page, Receiver, Source, T
 from stepwell.client.store import Mark, Store, StoredItem
-from stepwell.errors import AckLost, InvalidArgument, OffsetExpired, StreamClosed
+from stepwell.client.trail import Trail
+from stepwell.errors import AckLost, HistoryLost, InvalidArgument, OffsetExpired, StreamClosed
 from stepwell.execution.inputs import check_own_id
 from stepwell.execution.items import shape_of, stored_item
 from stepwell.limits import check_count, check_id, check_position
+from stepwell.times import instant
 from stepwell.values.text import dumps
 
 V = TypeVar("V")
@@ -30,11 +32,19 @@ class ItemSource(Source[T]):
     ) -> None:
         self._store, self._scope, self._name, self._decode = store, scope, name, decode
         self._after = None if after is None else check_position("after", after)
+        self._trail = Trail(self._after)
         self.label = f"stream {name!r}"
 
     def read(self, limit: int = PAGE) -> Op[Page[T]]:
         after = self._after
         found = yield from self._store.items(self._scope, self._name, after or 0, limit)
+        if (yield from self._trail.was_cut(found.timeline, self._is_intact)):
+            self._rewind(self._trail.end)
+            raise HistoryLost(
+                f"a failover has lost items of {self.label} that were received; their offsets are "
+                f"used again, and this receiver goes back to before them",
+                self._after,
+            )
         first = found.items[0].offset if found.items else found.head + 1
         if after is not None and after > found.head:
             raise InvalidArgument(f"{self.label} ends at offset {found.head}, before {after}")
@@ -49,8 +59,19 @@ class ItemSource(Source[T]):
                     raise
                 break  # The next read meets it first, so that none before it is lost.
         self._after = first + len(items) - 1
+        if items:
+            self._trail.add(self._after, hash(found.items[len(items) - 1]))
         more = self._after < found.head or found.queued
         return Page(items, more, closed=found.closed and not more)
+
+    def _is_intact(self, offset: int, digest: Hashable) -> Op[bool]:
+        found = yield from self._store.items(self._scope, self._name, offset - 1, 1)
+        if found.items and found.items[0].offset == offset:
+            return hash(found.items[0]) == digest
+        return found.head >= offset  # It has been pruned.
+
+    def _rewind(self, after: int | None) -> None:
+        self._after = after
 
     def mark(self) -> Mark:
         return Mark("items", self._scope, self._name, self._after or 0)
@@ -65,7 +86,7 @@ class _ConsumerSource(ItemSource[Item[Any]]):
     def read(self, limit: int = PAGE) -> Op[Page[Item[Any]]]:
         if not self._found:
             self._after = yield from self._store.position(self._scope, self._name, self.consumer)
-            self._found = True
+            self._found, self._trail.start = True, self._after
         return (yield from super().read(limit))
 
     def ack(self, item: Item[Any], last: Item[Any]) -> Op[bool]:
@@ -73,16 +94,22 @@ class _ConsumerSource(ItemSource[Item[Any]]):
             raise InvalidArgument("ack takes an item that this receiver has received")
         # Its own transaction, repeated, may ack the same item again.
         base = max((offset for offset in self._acks if offset < item.offset), default=0)
-        moved = yield from self._store.ack(
-            self._scope, self._name, self.consumer, item.offset, base
-        )
-        if moved is None:
+        place = item.offset, instant("at", item.at)
+        verdict = yield from self._store.ack(self._scope, self._name, self.consumer, place, base)
+        if verdict == "lost":
+            raise HistoryLost(f"a failover has lost item {item.offset} of {self.label}")
+        if verdict == "short":
             raise AckLost(
                 f"the ack of item {base} of {self.label} has not committed; subscribe again"
             )
         if item.offset > self._acks[1]:
             self._acks = self._acks[1], item.offset
-        return moved
+        return verdict == "moved"
+
+    def _rewind(self, after: int | None) -> None:
+        """The failover may have lost acks too, so the consumer starts again from its position."""
+        self._after, self._found, self._acks = after, False, (0, 0)
+        self._trail = Trail(None)
 
 
 class BaseStream(Generic[V]):

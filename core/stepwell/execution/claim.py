@@ -9,7 +9,7 @@ calls `next_state` and does what that state asks for:
     at_gates     takes the run through its limits      admitted or refused
     suspect      finishes its other runs               isolate
     deciding     waits for room in a batch             propose
-    committing   stores the proposed moment            committed, refused or results_refused
+    committing   stores the proposed moment            committed, or one of the refusals
     ended        forgets the claim
 
 At most one request is under way at a time, while attempts may run in any state. A report is kept
@@ -22,7 +22,7 @@ from typing import Literal, Protocol, TypeAlias
 
 import attrs
 
-from stepwell.errors import InvalidValue
+from stepwell.errors import DecodeError, InvalidValue
 from stepwell.execution.attempt import Attempt, AttemptHost
 from stepwell.execution.deploys import examine
 from stepwell.execution.results import failed
@@ -228,6 +228,8 @@ class Claim:
             self.needs_load, self._needs_commit = False, True
         if self._adoption and self._adoption[0].graph.fingerprint == run.fingerprint:
             self._adopted(self._adoption[0])  # The reply to our commit was lost.
+        if run.fingerprint != self.graph.fingerprint:
+            raise DecodeError(f"the history of run {run.id!r} names another flow than its row")
         if self.program is None:
             found = examine(self._host.deployed(), self.graph, run, inbox)
             advance.mismatch = found if isinstance(found, str) else None
@@ -289,7 +291,7 @@ class Claim:
             self.end()
             return
         advance.messages, advance.left_behind, advance.rejections = (), None, None
-        advance.inherited = False
+        advance.inherited = advance.history_lost = False
         advance.alone = self._always_alone or (advance.alone and self._needs_commit)
         # The moment may have closed the wait that did not fit, so the run is examined again.
         self.needs_load |= self.program is None
@@ -302,6 +304,17 @@ class Claim:
             return
         self.state, self._needs_commit = "idle", True
         self.needs_load |= why != "busy"
+
+    def permit_refused(self) -> None:
+        """A failover may have lost the same permit, so the next moment suspends the run instead."""
+        self._settle()
+        self._advance.history_lost = self._needs_commit = True
+
+    def stream_closed(self, name: str) -> None:
+        """The moment has an item for a closed stream, so the next fails the node that published."""
+        self._settle()
+        self._advance.closed_streams = {*self._advance.closed_streams, name}
+        self._needs_commit = True
 
     def results_refused(self, cause: str | None) -> bool:
         """The store cannot hold the moment, so the attempts that it had results of fail instead.

@@ -14,7 +14,7 @@ from stepwell.format.layout import Layout
 from stepwell.format.records import CHOICES, MESSAGES, RECORDS
 from stepwell.values.shape import Json
 
-NEWEST = 1
+NEWEST = 2
 """The newest format that this version reads and writes."""
 
 _LAYOUTS = {layout.cls: layout for layout in [*EVENTS.values(), *MESSAGES.values(), *RECORDS]}

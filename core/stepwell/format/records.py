@@ -42,6 +42,8 @@ CHOICES: dict[object, dict[str, int]] = {
         "worker_crashes": 1,
         "effect_unknown": 1,
         "undo_failed": 1,
+        "history_lost": 2,
+        "damaged": 2,
     },
     Overlap: {"allow": 1, "skip": 1, "wait": 1},
     Missed: {"latest": 1, "all": 1, "skip": 1},

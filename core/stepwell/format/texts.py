@@ -76,6 +76,9 @@ def load_run(base: Run, moments: Iterable[Stored], revision: int) -> Run:
         run.wake_time()  # Some damage folds, and shows only when the run is used.
     except _DAMAGE as error:
         raise DecodeError(f"the history of run {base.id!r} is damaged ({error!r})") from None
+    # A pinned role can store any event, and none may turn its run into another's.
+    if (run.scope, run.id) != (base.scope, base.id):
+        raise DecodeError(f"the history of run {base.id!r} is damaged (it names another run)")
     if run.revision != revision:
         raise DecodeError(
             f"run {run.id!r} is at revision {revision} but has {run.revision} moments"
@@ -145,6 +148,8 @@ def check_document(document: Json) -> None:
 
 def load_graph(document: Json, settings: Json) -> Graph:
     check_document(document)
+    if settings["defaults"] is None:  # A role that is pinned to a scope is not shown them.
+        settings = settings | {"defaults": [{} for _ in document["records"]]}
     return Graph(document, settings)
 
 

@@ -8,6 +8,7 @@ from stepwell.machine.draft import Draft, RunFailure
 from stepwell.machine.gates import ends_admission
 from stepwell.machine.lifecycle.ending import continue_ending, expire, fail, stop
 from stepwell.machine.lifecycle.fork import fork
+from stepwell.machine.lifecycle.publishing import refusal_of_recorded, refuse_reports
 from stepwell.machine.lifecycle.reports import take_reports
 from stepwell.machine.lifecycle.retry import retry_run
 from stepwell.machine.lifecycle.suspension import record_mismatch, release, resolve, suspend
@@ -87,7 +88,12 @@ def _advance(draft: Draft, advance: c.Advance) -> None:
         expire(draft)
     if graph.unkept:
         drop_unkept(draft)  # Drop `keep=False` signals before a new wait can take them.
-    results = take_reports(draft, advance.reports)
+    reports = advance.reports
+    if closed := advance.closed_streams:
+        reports = refuse_reports(reports, closed)
+        if not draft.run.closing and (failure := refusal_of_recorded(draft.run, closed)):
+            fail(draft, RunFailure(failure))
+    results = take_reports(draft, reports)
     if advance.inherited or advance.abandoned or graph.once or not advance.reports:
         take_over(draft, advance)
 

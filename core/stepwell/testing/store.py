@@ -11,6 +11,7 @@ from stepwell.client.ops import Op
 from stepwell.client.search import RunSummary, Search
 from stepwell.client.store import (
     CANCEL_ID,
+    AckVerdict,
     FeedPage,
     Header,
     LoadedRun,
@@ -25,6 +26,7 @@ from stepwell.execution.telemetry import Telemetry
 from stepwell.format import StoredMoment, dump_events
 from stepwell.graph.graph import Graph
 from stepwell.machine import Moment, Run
+from stepwell.machine.model.commands import Terminate
 from stepwell.machine.model.messages import RunOutcome, Signalled, Stop, UnreadMessage
 from stepwell.machine.schedules import Schedule
 from stepwell.testing.records import MemoryMoment, MemoryRun
@@ -65,6 +67,14 @@ class MemoryStore:
     def now(self) -> int:
         return self._worker.clock
 
+    recent_time = now
+
+    def stopwatch(self) -> int:
+        return self._worker.clock
+
+    def terminate_damaged(self, scope: str, id: str, command: Terminate) -> Op[bool]:
+        raise AssertionError("a run in memory is never damaged")
+
     @_at_once
     def graph(self, fingerprint: str) -> Graph:
         return self._worker.graphs[fingerprint]
@@ -97,7 +107,9 @@ class MemoryStore:
         return Header.of(record.run) if record else None
 
     @_at_once
-    def load(self, scope: str, ids: Sequence[str]) -> list[LoadedRun | None]:
+    def load(
+        self, scope: str, ids: Sequence[str], *, readable: bool = False
+    ) -> list[LoadedRun | None]:
         def loaded(record: MemoryRun) -> LoadedRun:
             inbox = [UnreadMessage(m.at, getattr(m.content, "name", None)) for m in record.inbox]
             return LoadedRun(
@@ -253,11 +265,13 @@ class MemoryStore:
         self._worker.streams[scope, stream].consumers.pop(consumer, None)
 
     @_at_once
-    def ack(self, scope: str, stream: str, consumer: str, offset: int, base: int) -> bool:
+    def ack(
+        self, scope: str, stream: str, consumer: str, item: tuple[int, int], base: int
+    ) -> AckVerdict:
         consumers = self._worker.streams[scope, stream].consumers
         before = consumers.get(consumer, 0)
-        consumers[consumer] = max(before, offset)
-        return offset > before
+        consumers[consumer] = max(before, item[0])
+        return "moved" if item[0] > before else "passed"
 
     @_at_once
     def feed(self, mark: Mark, limit: int) -> FeedPage:

@@ -156,6 +156,10 @@ class MemoryWorker:
     def _commit_or_crash(self, record: MemoryRun, claim: Claim) -> Moment | None:
         """Commit the claim's next moment, unless the test has asked for a crash before it."""
         moment, reports = claim.propose().moment, claim.reports
+        for stream, _ in moment.items:
+            if self.streams[moment.run.scope, stream].closed:
+                claim.stream_closed(stream)
+                return None
         nodes = [report.visit.node for report in reports]
         may_crash = moment.events and self.faults.crashes
         if may_crash and self.faults.crashes_now("before", self.commits + 1, nodes):

@@ -206,6 +206,17 @@ def rotate(cli: Invocation, reason: Reason = None, actor: Actor = None, yes: Yes
     cli.out.note(f"Then: {cli.to_copy('epoch', 'release')}")
 
 
+@command(epochs, None, "keep", without=_WHOLE)
+def keep(cli: Invocation, yes: Yes = False) -> None:
+    """Say that the store was moved by a dump with nothing lost, so that it takes work again."""
+    admin = cli.admin
+    cli.out.confirm(yes, f"Has nothing run on the old copy of {cli.place} since it was dumped?")
+    changed = admin.confirm_move()
+    cli.out.done(
+        "The store takes work again." if changed else "It was not restored.", changed=changed
+    )
+
+
 @command(epochs, None, "release", without=_WHOLE)
 def release_held(
     cli: Invocation,
@@ -213,10 +224,13 @@ def release_held(
     reason: Reason = None,
     actor: Actor = None,
     yes: Yes = False,
+    failover: Annotated[bool, Option("--failover", help="Those that a failover has held.")] = False,
 ) -> None:
     """Release the runs and schedules that a rotation has held."""
     admin = cli.admin
     cli.out.confirm(yes, f"Release them {_within(scope)}? They may repeat what the backup lacks.")
     with cli.out.working("Releasing"):
-        count = admin.release(scope=scope, reason=reason, actor=actor)
+        count = admin.release(
+            "history_lost" if failover else "epoch_rotated", scope=scope, reason=reason, actor=actor
+        )
     cli.out.done(f"Released {words.counted(count, 'run')} {_within(scope)}.", released=count)

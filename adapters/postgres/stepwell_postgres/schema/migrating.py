@@ -99,7 +99,7 @@ def _take_step(
 ) -> tuple[list[str], bool]:
     """Apply what one transaction can. Returns the names, and whether that was all."""
     # The wait for another migrate is short too: an index that it builds waits for our snapshot.
-    connection.execute(f"{SHORT_WAITS}; {LOCK}".encode())
+    connection.execute(f"set local synchronous_commit = on; {SHORT_WAITS}; {LOCK}".encode())
     changes = _pending(connection, address)
     breaking = [migration.name for migration in changes.migrations if migration.is_breaking]
     if breaking and not changes.creates_the_schema:

@@ -21,11 +21,11 @@ begin
     ), children as (
         insert into runs (
             scope, id, revision, position, wake_at, created_at, status, flow, fingerprint,
-            birth, root, parent, ancestors, queued, priority
+            birth, root, parent, ancestors, queued, priority, bytes
         )
         select scope, id, 1, p_position, p_now, p_now, run_status(null, null, true, false), flow,
             fingerprint, birth, ancestors[1], ancestors[cardinality(ancestors)], ancestors, true,
-            coalesce(priority, 0)
+            coalesce(priority, 0), counted_bytes(octet_length(body))
         from batch where kind is null
     ), logged as (
         insert into moments (scope, run_id, revision, at, token, format, events, position)
@@ -62,13 +62,16 @@ end $$;
 --   claim_lost        the run is another's now, or is gone
 --   revision_changed  another moment came first, or this one did and its reply was lost
 --   inbox_changed     the inbox has more stops, or more messages up to `horizon`, than it saw
+--   history_lost      it has a permit that a failover may have lost: see `permit_fence`
+--   stream_closed     it publishes to a closed stream, whose name follows on a second line
 --   has_messages      committed, and the inbox is not empty
 --
 -- Entries that simply committed are left out of the reply. An entry with no events only keeps or
 -- gives up its claim. With no `p_lease`, the caller is a client that has locked the run, and any
 -- claim stays as it is. A batch has one entry a run.
 create function commit_moments(
-    p_epoch uuid, p_lease bigint, p_batch json, p_events text, p_deliveries json, p_bodies text
+    p_epoch uuid, p_timeline integer, p_lease bigint, p_batch json, p_events text,
+    p_deliveries json, p_bodies text
 ) returns table (entry bigint, verdict text)
 language plpgsql set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
@@ -79,7 +82,7 @@ declare
     v_position bigint;
     v_entry record;
 begin
-    v_position := check_epoch(p_epoch, pg_current_xact_id());
+    v_position := check_epoch(p_epoch, pg_current_xact_id(), p_timeline);
     for v_entry in
         with judged as materialized (
             select b.*, r.ctid as row, r.ticketed, facts.*,
@@ -97,6 +100,12 @@ begin
                     when r.revision <> b.revision then 'revision_changed'
                     when p_lease is not null and mail.stops > coalesce(b.stops, 0) then 'inbox_changed'
                     when mail.early > b.early then 'inbox_changed'
+                    when b.permits is not null or b.streams is not null then coalesce(
+                        case when b.streams is not null then stream_fence(b.scope, b.streams) end,
+                        case when b.permits is not null
+                            then permit_fence(b.scope, b.id, b.permits, v_lease)
+                        end
+                    )
                 end as fence
             from rows from (
                 json_to_recordset(p_batch) as (
@@ -104,13 +113,13 @@ begin
                     unread integer, suspensions text[], asking boolean, fingerprint text,
                     give_up boolean, wake bigint, ending text, outcome text,
                     taken bigint[], stops integer, horizon bigint, early integer, emitted bigint,
-                    queues_last boolean
+                    queues_last boolean, permits text[], streams text[], cleared boolean, bytes bigint
                 ),
                 string_to_table(p_events, E'\n', '')
             ) with ordinality as b (
                 scope, id, token, revision, format, unread, suspensions, asking, fingerprint,
                 give_up, wake, ending, outcome, taken, stops, horizon, early, emitted, queues_last,
-                events, n
+                permits, streams, cleared, bytes, events, n
             )
             left join lateral (
                 select ctid, claim, revision, queued, ticketed from runs
@@ -137,6 +146,8 @@ begin
                 queues_last = j.queues_last is true,
                 ticketed = r.ticketed and j.keep,
                 lengthy = j.ending is null and is_lengthy(j.revision - r.compacted),
+                bytes = coalesce(j.bytes, r.bytes),
+                cleared_at = case when j.cleared then v_now else r.cleared_at end,
                 unread = coalesce(j.unread, 0),
                 suspensions = j.suspensions,
                 asking = j.asking is not null,
@@ -246,7 +257,13 @@ begin
     perform check_epoch(p_epoch);
     insert into evidence
     select p_scope, p_run, p_visit, p_attempt, clock_timestamp(), p_node, p_result, p_permit
-    where exists (select from runs where (scope, id) = (p_scope, p_run) for key share) and not exists (
+    where exists (
+        -- A later run of the same id has no moment of that holder.
+        select from runs where (scope, id) = (p_scope, p_run) and (compacted > 0 or exists (
+            select from moments where (scope, run_id, token) = (p_scope, p_run, p_permit)
+        ) or exists (select from lost_permits where (scope, run_id) = (p_scope, p_run)))
+        for key share
+    ) and not exists (
         select from moments
         where (scope, run_id, revision, token) = (p_scope, p_run, p_revision, p_permit)
     ) on conflict do nothing;
@@ -255,12 +272,12 @@ end $$;
 -- Stores a snapshot only while its run exists. Left behind by pruning, it would pass for the snapshot
 -- of a later run with that id.
 create function save_snapshot(
-    p_epoch uuid, p_scope text, p_run text, p_created bigint, p_revision bigint, p_format integer,
-    p_snapshot json
+    p_epoch uuid, p_timeline integer, p_scope text, p_run text, p_created bigint, p_revision bigint,
+    p_format integer, p_snapshot json
 ) returns void language plpgsql set search_path from current set jit = off
 set enable_seqscan = off as $$
 begin
-    perform check_epoch(p_epoch);
+    perform check_epoch(p_epoch, null, p_timeline);
     insert into snapshots as s
     select p_scope, p_run, p_revision, p_format, p_snapshot from runs
     where (scope, id) = (p_scope, p_run) and micros(created_at) = p_created for key share

@@ -40,6 +40,16 @@ return case
     else 'waiting'
 end;
 
+-- It rises when a standby is promoted or a base backup is recovered. Null on a standby.
+create function server_timeline() returns integer language sql volatile
+return case when not pg_is_in_recovery() then
+    ('x' || left(pg_walfile_name(pg_current_wal_lsn()), 8))::bit(32)::integer
+end;
+
+-- `bytes` for a run whose moments take this many. Small runs have 0, and no budget counts them.
+create function counted_bytes(p_bytes bigint) returns bigint language sql immutable
+return case when p_bytes >= 65536 then p_bytes else 0 end;
+
 -- Whether this is a caller's transaction, which may stay open for long.
 create function is_joined() returns boolean language sql stable
 return current_setting('stepwell.joined', true) is not distinct from 'on';
@@ -50,22 +60,37 @@ begin
     select s.id, s.epoch, micros(clock_timestamp()) into strict id, epoch, now from store s;
 end $$;
 
+-- Whatever the database's default is, our commits wait for the disk.
+create function commit_durably() returns text language sql volatile
+return case when current_setting('synchronous_commit') = 'off' then
+    set_config('synchronous_commit', 'on', true)
+end;
+
 -- Raises unless the epoch is the caller's. Its lock on `store` lasts to the commit, so no write can
 -- cross a change of the epoch or a migration. So it must be volatile, and be called first.
--- Returns the place in the feed of a transaction, if one is given.
+--
+-- A transaction that stores moments gives its id, and gets its place in the feed. A worker gives
+-- its timeline, if it goes by what it has read before.
 --
 -- Only other functions call it and the next, so they inherit their settings, which cost time to set.
-create function check_epoch(p_epoch uuid, p_transaction xid8 default null) returns bigint
-language plpgsql as $$
+create function check_epoch(
+    p_epoch uuid, p_transaction xid8 default null, p_timeline integer default null
+) returns bigint language plpgsql as $$
 declare
-    v_position bigint;
+    v_store record;
 begin
-    select feed_position(p_transaction, base, xmin = written_by) into v_position
+    select base, timeline, xmin <> written_by as is_restored, commit_durably() into v_store
     from store where epoch = p_epoch;
     if not found then
         raise 'the epoch has changed' using errcode = 'SW001';
+    elsif p_transaction is null and p_timeline is null then
+        return null;
+    elsif v_store.is_restored then
+        raise 'the store has been restored' using errcode = 'SW003';
+    elsif p_timeline <> server_timeline() then
+        raise 'the timeline has changed' using errcode = 'SW004';
     end if;
-    return v_position;
+    return feed_position(p_transaction, v_store.base, v_store.timeline);
 end $$;
 
 -- Begins a client's call, as `check_epoch` does. Under row-level security, the rest of the
@@ -74,7 +99,9 @@ create function enter_scope(
     p_epoch uuid, p_scope text, p_writing boolean, p_transaction xid8 default null
 ) returns bigint language plpgsql as $$
 declare
-    v_position bigint := check_epoch(p_epoch, p_transaction);
+    v_position bigint := check_epoch(
+        p_epoch, case when p_writing then coalesce(p_transaction, '0') end
+    );
 begin
     perform set_config('stepwell.scope', p_scope, true);
     if p_writing and not is_joined() then

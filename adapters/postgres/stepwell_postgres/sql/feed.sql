@@ -2,15 +2,22 @@
 
 -- A transaction's place in the feed. A run's moment takes this or its last moment's, whichever is
 -- later, so a run stays in order; a reader stays below the oldest open transaction, so it skips
--- nothing. Transaction ids start again in a restored store. A new epoch therefore has a new base,
--- and until it gets one, a store whose row was restored from a dump counts from far ahead.
-create function feed_position(p_transaction xid8, p_base bigint, p_is_original boolean)
-returns bigint language sql stable
-return p_transaction::text::bigint + p_base + case when p_is_original then 0 else 1::bigint << 40 end;
+-- nothing. Transaction ids are used again after a restore or a failover. So a new epoch has a new
+-- base, and so has a new timeline: at once here, and for good when a worker has noticed it.
+create function feed_position(p_transaction xid8, p_base bigint, p_timeline integer)
+returns bigint language plpgsql as $$
+declare
+    v_timeline integer := coalesce(server_timeline(), p_timeline);
+begin
+    -- pg_upgrade counts timelines from 1 again.
+    return p_transaction::text::bigint + p_base + (1::bigint << 41) * case
+        when v_timeline >= p_timeline then v_timeline - p_timeline else v_timeline
+    end;
+end $$;
 
 create function feed_horizon() returns bigint language sql stable
 return (
-    select feed_position(pg_snapshot_xmin(pg_current_snapshot()), base, xmin = written_by) from store
+    select feed_position(pg_snapshot_xmin(pg_current_snapshot()), base, timeline) from store
 );
 
 -- It is inlined into its callers.
@@ -23,9 +30,11 @@ returns setof moments language sql stable as $$
 $$;
 
 -- The moments after a place. Those that an open transaction could still come before have no events.
+-- Without `p_texts` the others have empty ones, which gets a reader past a moment that is unreadable.
 -- A last row has only a place: how far moments have been pruned.
 create function read_feed(
-    p_epoch uuid, p_scope text, p_position bigint, p_run text, p_revision bigint, p_limit integer
+    p_epoch uuid, p_scope text, p_position bigint, p_run text, p_revision bigint, p_limit integer,
+    p_texts boolean
 ) returns table (
     place bigint, run text, flow text, revision bigint, at bigint, format smallint, events text
 ) language plpgsql stable set search_path from current set jit = off set enable_seqscan = off
@@ -38,7 +47,8 @@ begin
     return query
     select m.position, m.run_id,
         (select r.flow from runs r where (r.scope, r.id) = (p_scope, m.run_id)),
-        m.revision, micros(m.at), m.format, case when m.position < v_horizon then m.events::text end
+        m.revision, micros(m.at), m.format,
+        case when m.position >= v_horizon then null when p_texts then m.events::text else '' end
     from (select * from moments_after(p_scope, p_position, p_run, p_revision) limit p_limit) m;
     place := coalesce((select head from streams where (scope, name) = (p_scope, E'\nfeed')), 0);
     return next;
@@ -58,11 +68,11 @@ begin
     ) with ordinality as b (kind, scope, name, after, position, settled, n)
     where case b.kind
         when 'items' then (
-            select s.head > b.after or s.closed or s.queued from stream_state(b.scope, b.name) s
+            select s.head <> b.after or s.closed or s.queued from stream_state(b.scope, b.name) s
         )
         when 'moments' then not exists (
             select from runs r
-            where (r.scope, r.id) = (b.scope, b.name) and r.revision <= b.after offset 0
+            where (r.scope, r.id) = (b.scope, b.name) and r.revision = b.after offset 0
         )
         else (
             select b.settled is not true or m.position < (select feed_horizon())

@@ -26,6 +26,22 @@ begin
     where (scope, run_id) = (p_scope, p_run) and gate <> all (p_but);
 end $$;
 
+-- Gives back the granted tickets that no worker is using. A pinned role can make its runs' rows say
+-- anything, so this goes only by what workers have written.
+create function free_idle_tickets(p_flows text[], p_worker bigint, p_own bigint[]) returns void
+language plpgsql as $$
+begin
+    update tickets set run_id = null, due_at = clock_timestamp() where ctid = any (array(
+        select t.ctid from unnest(p_flows) f, lateral (
+            select ctid from tickets where flow = f and granted and run_id is not null and case
+                when worker = p_worker then token <> all (p_own)
+                when worker is null then granted_at < clock_timestamp() - interval '5 minutes'
+                else worker not in (select id from workers where expires_at > clock_timestamp())
+            end for update skip locked
+        ) t
+    ));
+end $$;
+
 -- Lets waiting runs through while there is room, one scope after another. Returns whether any.
 create function serve_gate(p_gate text) returns boolean
 language plpgsql set search_path from current set jit = off set enable_seqscan = off
@@ -44,7 +60,7 @@ begin
             order by scope, priority desc, since, number limit 1 for update skip locked
         ) t limit 1;
         exit when not found;
-        update tickets set granted = true, since = null, due_at = case
+        update tickets set granted = true, granted_at = clock_timestamp(), since = null, due_at = case
             when not wake_run(v_next.scope, v_next.run_id) then clock_timestamp() + '50 ms'
         end where ctid = v_next.row;
         v_gate.turn := v_next.scope;
@@ -96,7 +112,7 @@ end $$;
 
 -- Takes each claimed run through its gates. The verdict is `admitted`; `limited`, and then its
 -- claim has ended and it waits; or as for a commit, `busy`, `claim_lost` or `revision_changed`.
-create function pass_gates(p_epoch uuid, p_batch json) returns setof text
+create function pass_gates(p_epoch uuid, p_worker bigint, p_batch json) returns setof text
 language plpgsql set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
 declare
@@ -169,9 +185,13 @@ begin
                 set run_id = null, due_at = clock_timestamp() + v_gate.period * interval '1 microsecond'
                 where (scope, run_id, gate) = (v_entry.scope, v_entry.id, v_gate.id);
             end loop;
+            update tickets set worker = p_worker, token = v_entry.token
+            where (scope, run_id) = (v_entry.scope, v_entry.id);
             update runs set ticketed = true where ctid = v_run.row and not ticketed;
             return next 'admitted';
         else
+            update tickets set worker = null
+            where (scope, run_id) = (v_entry.scope, v_entry.id) and worker is not null;
             v_mail := exists (select from inbox where (scope, run_id) = (v_entry.scope, v_entry.id));
             update runs set ticketed = true, claim = null, queued = v_mail,
                 status = run_status(null, suspensions, v_mail, false),

@@ -33,6 +33,7 @@ begin
                     end
                 ) changed (codes)
             ),
+            cleared_at = case when p_code = 'history_lost' then clock_timestamp() else cleared_at end,
             wake_at = case
                 -- A worker that met the run while it was suspended has cleared it.
                 when not p_suspend then coalesce(wake_at, clock_timestamp())
@@ -72,11 +73,36 @@ begin
         return false;
     end if;
     perform check_epoch(p_epoch);
-    truncate store;
-    insert into store values (v_store.id, p_new);
-    update store set base = greatest(base, v_store.base + (1::bigint << 41));
+    perform replace_store(p_new);
     delete from workers;
+    delete from lost_permits;
     update schedules set held = true;
+    return true;
+end $$;
+
+-- Gives the store a row of this cluster, whose places in the feed are beyond all that it had.
+create function replace_store(p_epoch uuid) returns void language plpgsql as $$
+declare
+    v_store store;
+begin
+    select * into v_store from store;
+    truncate store;
+    insert into store (id, epoch, timeline) values (v_store.id, p_epoch, server_timeline());
+    -- The old cluster may have gone through timelines that no worker noticed.
+    update store set base = greatest(base, v_store.base + (1::bigint << 48));
+    perform stamp_store();
+end $$;
+
+-- For a store that was restored from a dump with nothing lost. Returns false if it was not restored.
+create function confirm_move(p_epoch uuid) returns boolean
+language plpgsql set search_path from current as $$
+begin
+    perform pause_store();
+    perform check_epoch(p_epoch);
+    if (select xmin = written_by from store) then
+        return false;
+    end if;
+    perform replace_store(p_epoch);
     return true;
 end $$;
 

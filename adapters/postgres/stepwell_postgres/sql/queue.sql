@@ -60,8 +60,9 @@ begin
 end $$;
 
 -- Queues the runs whose timers or leases have run out. Returns whether there may be more.
-create function queue_due(p_fingerprints text[], p_own bigint[], p_now timestamptz) returns boolean
-language plpgsql as $$
+create function queue_due(
+    p_fingerprints text[], p_own bigint[], p_now timestamptz, p_worker bigint, p_lease interval
+) returns boolean language plpgsql as $$
 declare
     v_most constant integer := 2000;
     v_rows tid[];
@@ -70,7 +71,8 @@ begin
         select due.ctid from unnest(p_fingerprints) f, lateral (
             select ctid from runs
             where fingerprint = f and not queued and wake_at <= p_now
-                and (claim is null or claim <> all (p_own))
+                and (claim is null or claim = 0
+                    or claim <> all (p_own) and (select may_take_over(p_worker, p_lease)))
             order by wake_at limit v_most for no key update skip locked
         ) due
     );
@@ -115,18 +117,21 @@ end $$;
 -- order is by priority, then runs under way before the others, then longest due first.
 --
 -- `p_own` are the caller's claims, which it must not take from itself. `p_limited` are its flows
--- that may have tickets, if any. With `p_worker`, it also takes runs of orphaned versions, and
+-- that may have tickets, if any. With `p_examine`, it also takes runs of orphaned versions, and
 -- runs that were set aside for a format up to `p_format`.
+-- It takes large runs until their `bytes` pass `p_bytes`, and from then on only small ones.
 --
 -- A run comes with its moment if it has only one, and with its inbox, each only if it is small.
 -- That spares most runs a load, and keeps the reply short.
 create function claim_runs(
-    p_epoch uuid, p_fingerprints text[], p_lease bigint, p_limit integer, p_own bigint[],
-    p_turn text, p_limited json, p_sweep boolean, p_worker bigint, p_format integer
+    p_epoch uuid, p_timeline integer, p_worker bigint, p_fingerprints text[], p_lease bigint,
+    p_limit integer, p_bytes bigint, p_own bigint[], p_turn text, p_limited json, p_sweep boolean,
+    p_examine boolean, p_format integer
 ) returns json language plpgsql set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
 declare
     v_fingerprints text[] := p_fingerprints;
+    v_lease interval := p_lease * interval '1 microsecond';
     v_flows text[];
     v_queued text[];
     v_scopes text[];
@@ -139,26 +144,29 @@ declare
     v_admitted boolean := false;
     v_due timestamptz;
 begin
-    perform check_epoch(p_epoch);
+    perform check_epoch(p_epoch, null, p_timeline);
     if p_sweep then
         perform sweep_inbox();
         select json_agg(json_build_array(scope, run_id)) into v_stopped from (
             select scope, run_id from inbox where not woken and kind = 'stop' order by at limit 500
         ) stops;
     end if;
-    if p_worker is not null then
+    if p_examine then
         v_fingerprints := v_fingerprints || array(select orphaned_versions(p_worker));
         perform wake_mismatched(p_worker, v_fingerprints);
         v_examine_again := wake_set_aside(v_fingerprints, p_format, p_limit);
     end if;
     if p_limited is not null then
         v_flows := array(select json_array_elements_text(p_limited));
+        if p_sweep and may_take_over(p_worker, v_lease) then
+            perform free_idle_tickets(v_flows, p_worker, p_own);
+        end if;
         if next_ticket(v_flows) <= clock_timestamp() then
             v_admitted := pg_try_advisory_xact_lock(gates_lock()) and attend_tickets(v_flows);
         end if;
     end if;
     v_now := clock_timestamp();
-    v_more := queue_due(v_fingerprints, p_own, v_now);
+    v_more := queue_due(v_fingerprints, p_own, v_now, p_worker, v_lease);
 
     -- Mostly one scope has all of the work, and there are no turns to take.
     select array_agg(head.fingerprint), case
@@ -179,12 +187,14 @@ begin
                 + (s.n <= v_room % cardinality(v_scopes))::integer as share
             from unnest(v_scopes) with ordinality s (scope, n)
         ), picked as materialized (
-            select s.*, best.* from shares s, lateral (
+            select s.*, best.*, sum(bytes) over (rows unbounded preceding) - bytes as bytes_before
+            from shares s, lateral (
                 select lane.* from unnest(v_queued) f, lateral (
-                    select ctid as row, claim is not null as inherited, priority, queues_last, wake_at
+                    select ctid as row, claim is not null as inherited, priority, queues_last, wake_at,
+                        bytes
                     from runs
                     where queued and fingerprint = f and scope = s.scope
-                        and (claim is null or claim <> all (p_own))
+                        and (claim is null or claim <> all (p_own)) and (bytes = 0 or p_bytes > 0)
                     order by priority desc, queues_last, wake_at limit s.share
                     for no key update skip locked
                 ) lane
@@ -193,13 +203,13 @@ begin
         ), claimed as (
             -- A token for each run, made here, so that a repeat after a lost reply shares none.
             update runs r set claim = 1 + (random() * 2 ^ 62)::bigint,
-                wake_at = v_now + p_lease * interval '1 microsecond',
+                wake_at = v_now + v_lease,
                 queued = false, queues_last = false, needs_format = null,
                 status = run_status(null, suspensions, false, true)
-            from picked p where r.ctid = p.row
-            returning p.scope, p.share, p.priority, p.queues_last, p.wake_at, json_build_array(
+            from picked p where r.ctid = p.row and (p.bytes = 0 or p.bytes_before < p_bytes)
+            returning p.scope, p.share, p.bytes, p.priority, p.queues_last, p.wake_at, json_build_array(
                 r.scope, id, fingerprint, p.inherited, micros(created_at), claim, emitted,
-                r.revision, (
+                r.revision, p.bytes, (
                     select array[m.format::text, m.events::text] from moments m
                     where r.revision = 1 and (m.scope, m.run_id, m.revision) = (r.scope, r.id, 1)
                         and pg_column_size(m.events) < 500 and pg_column_compression(m.events) is null
@@ -219,8 +229,9 @@ begin
         )
         select v_runs || array(
             select run from claimed order by priority desc, queues_last, wake_at
-        ), array(select scope from claimed group by scope, share having count(*) = share)
-        into v_runs, v_scopes;
+        ), array(select scope from claimed group by scope, share having count(*) = share),
+            p_bytes - (select coalesce(sum(bytes), 0) from claimed)
+        into v_runs, v_scopes, p_bytes;
         v_room := p_limit - cardinality(v_runs);
     end loop;
 

@@ -3,14 +3,16 @@
 -- A run that does not exist has no flow. Without `p_unfinished`, runs that go on are left out.
 create function read_headers(p_epoch uuid, p_batch json, p_unfinished boolean)
 returns table (
-    entry bigint, flow text, fingerprint text, revision bigint, ended boolean, outcome text
+    entry bigint, flow text, fingerprint text, revision bigint, ended boolean, timeline integer,
+    outcome text
 )
 language plpgsql stable set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
 begin
     perform check_epoch(p_epoch);
     return query
-    select b.n, r.flow, r.fingerprint, r.revision, r.ended_at is not null, r.outcome::text
+    select b.n, r.flow, r.fingerprint, r.revision, r.ended_at is not null, (select server_timeline()),
+        r.outcome::text
     from rows from (json_to_recordset(p_batch) as (scope text, id text))
         with ordinality as b (scope, id, n)
     left join lateral (
@@ -24,7 +26,8 @@ end $$;
 -- A worker gets the messages' contents until those add up to `p_inbox_bytes`, and those of all
 -- stops. A client gives `p_scope` instead, and gets no contents but the `evidence`.
 create function load_runs(
-    p_epoch uuid, p_scope text, p_batch json, p_snapshot_format integer, p_inbox_bytes bigint
+    p_epoch uuid, p_timeline integer, p_scope text, p_batch json, p_snapshot_format integer,
+    p_inbox_bytes bigint
 )
 returns table (entry bigint, kind text, number bigint, at bigint, head text, body text)
 language plpgsql stable set search_path from current set jit = off set enable_seqscan = off
@@ -33,7 +36,11 @@ declare
     v_now timestamptz := clock_timestamp();
     v_micros bigint := micros(v_now);
 begin
-    perform enter_scope(p_epoch, p_scope, false);
+    if p_scope is null then
+        perform check_epoch(p_epoch, null, p_timeline);
+    else
+        perform enter_scope(p_epoch, p_scope, false);
+    end if;
     return query
     select b.n, part.*
     from rows from (json_to_recordset(p_batch) as (scope text, id text, after bigint))
@@ -94,6 +101,16 @@ begin
     from json_array_elements_text(p_runs) with ordinality b (id, n), lateral (
         select * from moments m where (m.scope, m.run_id) = (p_scope, b.id) order by m.revision
     ) m;
+end $$;
+
+-- A run's place in its family, for ending a run that cannot be folded.
+create function read_lineage(
+    p_epoch uuid, p_scope text, p_run text, out ancestors text[], out birth bigint
+) language plpgsql stable set search_path from current set jit = off set enable_seqscan = off as $$
+begin
+    perform enter_scope(p_epoch, p_scope, false);
+    select r.ancestors, r.birth into ancestors, birth from runs r
+    where (r.scope, r.id) = (p_scope, p_run);
 end $$;
 
 create function read_children(p_epoch uuid, p_scope text, p_run text)

@@ -21,29 +21,43 @@ end $$;
 create function revoke_role(p_role name) returns void
 language plpgsql set search_path from current as $$
 begin
+    perform commit_durably();
     delete from grants where role = p_role;
     if found and exists (select from pg_roles where rolname = p_role) then
-        execute format(
-            'revoke all on store, flows, workers, runs, moments, snapshots, inbox, receipts, '
-            'evidence, disabled_scopes, grants, stepwell_migrations, streams, stream_queue, '
-            'stream_items, stream_consumers, gates, tickets, schedules, labels, '
-            'stepwell_functions from %I', p_role
-        );
+        perform take_rights(p_role);
         execute format('revoke usage on schema %I from %I', current_schema, p_role);
     end if;
 end $$;
 
-create function give_rights(p_role name, p_worker boolean, p_prunes boolean) returns void
+-- Stepwell's own tables, since the schema may also hold the user's.
+create function own_tables() returns setof regclass
+language sql stable set search_path from current as $$
+    select distinct to_regclass(substring(key from '^column (\w+)\.')) from json_object_keys((
+        select objects from stepwell_migrations order by name collate "C" desc limit 1
+    )) key where starts_with(key, 'column ')
+$$;
+
+-- Also those that default privileges have given it.
+create function take_rights(p_role name) returns void
 language plpgsql set search_path from current as $$
+begin
+    execute format(
+        'revoke all on %s from %I', (select string_agg(t::text, ', ') from own_tables() t), p_role
+    );
+end $$;
+
+create function give_rights(p_role name, p_scope text, p_worker boolean, p_prunes boolean)
+returns void language plpgsql set search_path from current as $$
 declare
     v_grant text;
 begin
     -- Only a role that prunes may change or delete a moment.
     foreach v_grant in array array[
         format('usage on schema %I', current_schema),
-        'select on store, flows, workers, runs, moments, snapshots, inbox, receipts, evidence, '
+        'select on store, workers, runs, moments, snapshots, inbox, receipts, evidence, '
             'disabled_scopes, grants, stepwell_migrations, stepwell_functions',
-        'insert (fingerprint, name, document, settings) on flows',
+        'select (fingerprint, name, document, public_settings, scope, created_at, served_at), '
+            'insert (fingerprint, name, document, settings, scope) on flows',
         'insert on runs, moments, inbox, receipts',
         'update on runs',
         'select, insert on streams, stream_queue, stream_items, stream_consumers',
@@ -52,7 +66,11 @@ begin
         'select, insert on labels',
         'select, insert, update, delete on schedules',
         'select, update (run_id, since, due_at) on tickets'
-    ] || case when p_worker then array[
+    ] || case when p_scope is null then array[
+        'select, update (name, settings, scope, served_at) on flows'
+    ] end || case when p_worker then array[
+        'update (base, timeline, failed_over_at, written_by) on store',
+        'select, insert, update, delete on lost_permits',
         'insert on workers, snapshots, evidence',
         'update on flows, workers, snapshots, inbox',
         'delete on workers',
@@ -81,8 +99,17 @@ begin
         return coalesce(v_obstacle, 'does not exist');
     end if;
     perform revoke_role(p_role);
+    perform take_rights(p_role);
+    -- Raising undoes the revocation too.
+    if p_scope is not null and exists (
+        select from own_tables() t where has_table_privilege(p_role, t, 'truncate, trigger')
+            or has_any_column_privilege(p_role, t, 'select, insert, update')
+            or has_table_privilege(p_role, t, 'delete')
+    ) then
+        raise 'the role has rights through PUBLIC or another role' using errcode = 'SW005';
+    end if;
     insert into grants values (p_role, p_scope, p_worker, p_prunes);
-    perform give_rights(p_role, p_worker, p_prunes);
+    perform give_rights(p_role, p_scope, p_worker, p_prunes);
     return null;
 end $$;
 
@@ -90,6 +117,7 @@ end $$;
 create function secure_new_tables() returns void
 language plpgsql set search_path from current as $$
 begin
-    perform give_rights(role, worker, prunes) from grants join pg_roles on rolname = role;
+    perform take_rights(role) from grants join pg_roles on rolname = role where scope is not null;
+    perform give_rights(role, scope, worker, prunes) from grants join pg_roles on rolname = role;
     perform force_row_security(relforcerowsecurity) from pg_class where oid = 'runs'::regclass;
 end $$;

@@ -1,7 +1,10 @@
 -- First moments that clients and schedules store. Those of children are in `deliver`.
 
 -- Returns the first moment of each entry whose id another start has taken.
-create function start_runs(p_epoch uuid, p_scope text, p_batch json, p_events text)
+-- Also returns, negated, the position of each of `p_fingerprints` that is not stored.
+create function start_runs(
+    p_epoch uuid, p_scope text, p_batch json, p_events text, p_fingerprints text[] default '{}'
+)
 returns table (entry bigint, at bigint, format smallint, events text)
 language plpgsql set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set enable_nestloop = off
@@ -31,7 +34,7 @@ begin
     ), made as (
         insert into runs (
             scope, id, revision, position, wake_at, queued, created_at, ended_at, status, flow,
-            fingerprint, outcome, unread, asking, queues_last, priority, labels
+            fingerprint, outcome, unread, asking, queues_last, priority, labels, bytes
         )
         select b.scope, b.id, 1, v_position,
             case when b.wake is not null then greatest(instant(b.wake), v_now) end,
@@ -39,7 +42,7 @@ begin
             run_status(b.ending, null, instant(b.wake) <= v_now, false),
             b.flow, b.fingerprint, b.outcome::json,
             coalesce(b.unread, 0), b.asking is true, b.queues_last is true, coalesce(b.priority, 0),
-            b.labels
+            b.labels, counted_bytes(octet_length(b.events))
         from batch b
         on conflict do nothing
         returning runs.scope, runs.id, runs.labels
@@ -52,6 +55,11 @@ begin
     select b.scope, b.id, 1, v_now, b.token, coalesce(b.format, 1), b.events::json, v_position
     from batch b join made m on (m.scope, m.id) = (b.scope, b.id);
     get diagnostics v_made = row_count;
+
+    return query
+    select -f.n, null::bigint, null::smallint, null::text
+    from unnest(p_fingerprints) with ordinality f (fingerprint, n)
+    where (select true from flows where fingerprint = f.fingerprint) is null;
 
     -- A second statement: the first cannot see a start that it had to wait for.
     if v_made < json_array_length(p_batch) then

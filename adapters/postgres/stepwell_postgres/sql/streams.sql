@@ -4,6 +4,21 @@
 create function stream_lock(p_scope text, p_stream text) returns bigint language sql stable
 return hashtextextended(p_scope || E'\n' || p_stream, 'streams'::regclass::oid::bigint);
 
+-- Why a moment cannot publish to these streams, if it cannot. Otherwise they stay open to its commit.
+create function stream_fence(p_scope text, p_streams text[]) returns text language plpgsql as $$
+declare
+    v_stream text;
+begin
+    foreach v_stream in array p_streams loop
+        if not pg_try_advisory_xact_lock_shared(stream_lock(p_scope, v_stream)) then
+            return 'busy';
+        elsif exists (select from streams where (scope, name) = (p_scope, v_stream) and closed) then
+            return E'stream_closed\n' || v_stream;
+        end if;
+    end loop;
+    return null;
+end $$;
+
 -- Returns the entries that were not added, and why. A publisher waits for no other:
 -- its items wait in `stream_queue`, and get their offsets once they have committed.
 create function publish_items(p_epoch uuid, p_scope text, p_batch json, p_values text)
@@ -88,13 +103,15 @@ $$;
 -- The stream's state on every row, and on each an item, if there is any.
 create function read_items(
     p_epoch uuid, p_scope text, p_stream text, p_after bigint, p_limit integer, p_bytes bigint
-) returns table (head bigint, closed boolean, queued boolean, number bigint, at bigint, value text)
+) returns table (
+    head bigint, closed boolean, queued boolean, timeline integer, number bigint, at bigint, value text
+)
 language plpgsql stable set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
 begin
     perform enter_scope(p_epoch, p_scope, false);
     return query
-    select s.*, i.number, micros(i.at), i.value::text
+    select s.*, (select server_timeline()), i.number, micros(i.at), i.value::text
     from (select * from stream_state(p_scope, p_stream) offset 0) s
     left join (
         select *, sum(size) over (order by page.number) - size as before from (
@@ -115,32 +132,49 @@ begin
     on conflict (scope, name) do update set closed = true;
 end $$;
 
-create function read_position(p_epoch uuid, p_scope text, p_stream text, p_consumer text)
-returns bigint language plpgsql stable set search_path from current set jit = off
+-- Returns a consumer's position, if it has one. From now on pruning keeps what it has yet to ack.
+create function join_stream(p_epoch uuid, p_scope text, p_stream text, p_consumer text)
+returns bigint language plpgsql set search_path from current set jit = off
 set enable_seqscan = off as $$
+declare
+    v_number bigint;
 begin
     perform enter_scope(p_epoch, p_scope, false);
-    return (
-        select number from stream_consumers
-        where (scope, stream, name) = (p_scope, p_stream, p_consumer)
-    );
+    select number into v_number from stream_consumers
+    where (scope, stream, name) = (p_scope, p_stream, p_consumer);
+    if not found then
+        insert into stream_consumers values (p_scope, p_stream, p_consumer, 0, 0) on conflict do nothing;
+    end if;
+    return nullif(v_number, 0);
 end $$;
 
--- Returns whether this caller has moved the position, now or before a lost reply. Null if
--- the position is short of `p_base`.
+-- `moved` if this caller has moved the position, now or before a lost reply, and `passed` if it was
+-- there or further already. It does nothing if the position is `short` of `p_base`, or if the item,
+-- which was stored at `p_at`, is `lost` to a failover.
 create function ack_item(
-    p_epoch uuid, p_scope text, p_stream text, p_consumer text, p_number bigint, p_base bigint,
-    p_token bigint
-) returns boolean language plpgsql set search_path from current as $$
+    p_epoch uuid, p_scope text, p_stream text, p_consumer text, p_number bigint, p_at bigint,
+    p_base bigint, p_token bigint
+) returns text language plpgsql set search_path from current set jit = off
+set enable_seqscan = off as $$
 begin
     perform enter_scope(p_epoch, p_scope, true);
-    if coalesce(read_position(p_epoch, p_scope, p_stream, p_consumer), 0) < p_base then
-        return null;
+    if exists (
+        select from stream_items
+        where (scope, stream, number) = (p_scope, p_stream, p_number) and micros(at) <> p_at
+    ) or current_setting('transaction_isolation') = 'read committed'
+        and p_number > (select head from stream_state(p_scope, p_stream))
+    then
+        return 'lost';
+    elsif p_base > coalesce((
+        select number from stream_consumers
+        where (scope, stream, name) = (p_scope, p_stream, p_consumer)
+    ), 0) then
+        return 'short';
     end if;
     insert into stream_consumers as c values (p_scope, p_stream, p_consumer, p_number, p_token)
     on conflict (scope, stream, name) do update set number = p_number, token = p_token
     where c.number < p_number or c.token = p_token;
-    return found;
+    return case when found then 'moved' else 'passed' end;
 end $$;
 
 create function forget_consumer(p_epoch uuid, p_scope text, p_stream text, p_consumer text)

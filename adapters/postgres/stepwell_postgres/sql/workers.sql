@@ -1,20 +1,54 @@
 -- Live workers, and the claims that they hold.
 
+-- For a worker that opens, or that has found a new timeline. Returns the server's timeline.
 create function register_worker(
     p_epoch uuid, p_id bigint, p_name text, p_fingerprints json, p_lease bigint, p_functions text,
-    p_format integer
-) returns void language plpgsql set search_path from current as $$
+    p_format integer, p_has_once_effects boolean
+) returns integer language plpgsql set search_path from current as $$
+declare
+    v_timeline integer;
 begin
-    perform check_epoch(p_epoch);
-    delete from workers where expires_at < clock_timestamp() - interval '7 days';
-    insert into workers (id, name, fingerprints, started_at, expires_at, functions, format) values (
+    perform check_epoch(p_epoch, pg_current_xact_id());
+    v_timeline := notice_failover();
+    delete from workers
+    where expires_at < clock_timestamp() - interval '7 days' and awaited_since is null;
+    insert into workers (
+        id, name, fingerprints, started_at, expires_at, functions, format, has_once_effects
+    ) values (
         p_id, p_name, array(select json_array_elements_text(p_fingerprints)), clock_timestamp(),
-        clock_timestamp() + p_lease * interval '1 microsecond', p_functions, p_format
+        clock_timestamp() + p_lease * interval '1 microsecond', p_functions, p_format,
+        p_has_once_effects
     ) on conflict do nothing;
+    return v_timeline;
+end $$;
+
+create function unregister_worker(p_epoch uuid, p_timeline integer, p_id bigint) returns void
+language plpgsql set search_path from current as $$
+begin
+    perform check_epoch(p_epoch, null, p_timeline);
+    delete from workers where id = p_id;
+end $$;
+
+-- Whether a worker may take the runs whose leases have lapsed. After an outage every lease has, so
+-- it first gives each other worker one lease's time to come back and renew.
+create function may_take_over(p_worker bigint, p_lease interval) returns boolean
+language plpgsql as $$
+begin
+    return not exists (
+        select from workers me, workers other, store,
+            greatest(pg_postmaster_start_time(), store.failed_over_at, case
+                when me.renewed_at < clock_timestamp() - p_lease / 2 then clock_timestamp()
+                else me.returned_at
+            end) back
+        where me.id = p_worker and other.id <> p_worker and other.renewed_at < back
+            and clock_timestamp() < back + (other.expires_at - other.renewed_at)
+    );
 end $$;
 
 -- Extends a worker's leases and its registration. A claim that is locked just now is left out.
-create function renew_claims(p_epoch uuid, p_worker bigint, p_lease bigint, p_batch json)
+create function renew_claims(
+    p_epoch uuid, p_timeline integer, p_worker bigint, p_lease bigint, p_batch json
+)
 returns table (entry bigint, renewed boolean)
 language plpgsql set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
@@ -22,8 +56,12 @@ declare
     v_rows tid[] := '{}';
     v_row tid;
 begin
-    perform check_epoch(p_epoch);
-    update workers set expires_at = clock_timestamp() + p_lease * interval '1 microsecond'
+    perform check_epoch(p_epoch, null, p_timeline);
+    update workers set expires_at = clock_timestamp() + p_lease * interval '1 microsecond',
+        renewed_at = clock_timestamp(), returned_at = case
+            when renewed_at < clock_timestamp() - (expires_at - renewed_at) / 2 then clock_timestamp()
+            else returned_at
+        end
     where id = p_worker;
     for entry, renewed, v_row in
         select b.n, r.claim is not distinct from b.token, r.ctid
@@ -75,4 +113,34 @@ begin
             end if;
         end if;
     end loop;
+end $$;
+
+-- Suspends a claimed run that cannot be read, by a moment that needs no fold, and ends the claim.
+create function suspend_damaged(
+    p_epoch uuid, p_scope text, p_run text, p_token bigint, p_code text, p_format integer,
+    p_events json
+) returns void language plpgsql set search_path from current set jit = off
+set enable_seqscan = off as $$
+declare
+    v_position bigint := check_epoch(p_epoch, pg_current_xact_id());
+    v_run record;
+begin
+    select ctid as row, coalesce(p_code = any (suspensions), false) as is_known into v_run from runs
+    where (scope, id, claim) = (p_scope, p_run, p_token) for no key update skip locked;
+    if not found then
+        return;
+    end if;
+    with moved as (
+        update runs set claim = null, wake_at = null, queued = false, ticketed = false,
+            revision = revision + (not v_run.is_known)::integer,
+            position = greatest(position, v_position),
+            suspensions = array_remove(suspensions, p_code) || p_code,
+            status = run_status(null, array[p_code], false, false)
+        where ctid = v_run.row returning revision, position
+    )
+    insert into moments (scope, run_id, revision, at, token, format, events, position)
+    select p_scope, p_run, revision, clock_timestamp(), p_token, p_format, p_events, position
+    from moved where not v_run.is_known
+    on conflict do nothing;
+    perform give_back_tickets(p_scope, p_run, '{}');
 end $$;

@@ -1,23 +1,25 @@
 """Stores moments: first ones by `start_runs`, the rest by `commit_moments`."""
 
-from collections.abc import Collection, Iterator, Sequence
-from typing import Any, Literal, TypeAlias
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, TypeAlias
 
 import attrs
 import psycopg
 
 from stepwell.client.ops import Op
 from stepwell.client.store import output_stream
-from stepwell.execution.claim import Refusal
 from stepwell.format import StoredMoment, dump_content, dump_events, dump_outcome
 from stepwell.graph.graph import Graph
 from stepwell.machine import Moment
+from stepwell.machine.lifecycle.suspension import clears_lost_history
+from stepwell.machine.model.events import Permitted
 from stepwell.values.text import dumps
 from stepwell_postgres.store import hints
 from stepwell_postgres.store.identity import Identity
-from stepwell_postgres.transport.requests import call
+from stepwell_postgres.transport.requests import array, call
 
-Verdict: TypeAlias = Literal["ok", "has_messages"] | Refusal
+Verdict: TypeAlias = str
+"""One of those that `commit_moments` lists, or "ok"."""
 _LONGEST_OUTCOME = 1_500
 """A longer outcome is not copied to the run's row. A client folds the run to read it."""
 
@@ -60,6 +62,13 @@ def entry_of(graph: Graph, moment: Moment, token: int, give_up: bool, stops: int
             row["queues_last"] = True
     if run.suspensions:
         row["suspensions"] = [found.code for found in run.suspensions]
+    if graph.once:
+        if permits := [event.node for event in moment.events if type(event) is Permitted]:
+            row["permits"] = permits
+        if clears_lost_history(moment.events):
+            row["cleared"] = True
+    if moment.items:
+        row["streams"] = sorted({name for name, _ in moment.items})
     entry = Entry(row, _events(moment, row) if moment.events else "")
     if moment.children or moment.messages or moment.items:
         entry.deliveries = list(_deliveries(moment))
@@ -121,13 +130,22 @@ def first_entry_of(graph: Graph, moment: Moment, token: int) -> Entry:
     return entry
 
 
-def start(identity: Identity, entries: list[Entry]) -> Op[list[StoredMoment | None]]:
-    """The entries are of one scope. For each whose id is taken, the first moment of its run."""
+def start(
+    identity: Identity, entries: list[Entry], register: Callable[[str], Op[None]]
+) -> Op[list[StoredMoment | None]]:
+    """The entries are of one scope. For each whose id is taken, the first moment of its run.
+
+    `register` is called with each fingerprint that the store lacks.
+    """
     earlier: list[StoredMoment | None] = [None] * len(entries)
     scope = entries[0].row["scope"]
-    query = call("start_runs", identity.epoch, scope, *batch(entries))
+    fingerprints = list({entry.row["fingerprint"] for entry in entries})
+    query = call("start_runs", identity.epoch, scope, *batch(entries), array(fingerprints))
     for number, *moment in (yield query):
-        earlier[number - 1] = StoredMoment(1, *moment)
+        if number < 0:
+            yield from register(fingerprints[-number - 1])
+        else:
+            earlier[number - 1] = StoredMoment(1, *moment)
     made = [entry for entry, old in zip(entries, earlier, strict=True) if old is None]
     if made:
         due = {hints.due(entry.row["fingerprint"]) for entry in made}
@@ -144,7 +162,9 @@ def commit(identity: Identity, lease: int | None, entries: Sequence[Entry]) -> O
         for row, text in entry.deliveries
     ]
     delivered = batch(deliveries) if deliveries else (None, None)
-    query = call("commit_moments", identity.epoch, lease, *batch(entries), *delivered)
+    query = call(
+        "commit_moments", identity.epoch, identity.timeline, lease, *batch(entries), *delivered
+    )
     for number, verdict in (yield query):
         verdicts[number - 1] = verdict
     return verdicts
@@ -157,8 +177,8 @@ def commit_or_bisect(
     try:
         return (yield from commit(identity, lease, entries))
     except psycopg.Error as error:
-        # Data, constraints, limits, and triggers' own errors. The rest is no one entry's fault.
-        if not (error.sqlstate or "").startswith(("22", "23", "54", "P0")):
+        # Data, constraints, limits, triggers and corruption. The rest is no one entry's fault.
+        if not (error.sqlstate or "").startswith(("22", "23", "54", "P0", "XX")):
             raise
         if len(entries) == 1:
             return [error]

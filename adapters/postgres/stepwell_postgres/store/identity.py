@@ -12,28 +12,47 @@ from stepwell_postgres import schema
 from stepwell_postgres.errors import StaleEpoch, WrongStore
 from stepwell_postgres.transport.requests import call
 
+_FRESH_FOR = 5.0
+"""Seconds for which the database's clock is taken not to have jumped."""
+
 
 class Clock:
     """The database's time, without asking. It errs on the early side, so no timer fires early."""
 
     def __init__(self) -> None:
         self._offset = self._measured = 0
+        self._wall = 0.0
 
     def observe(self, micros: int) -> None:
         """Learn from the time in a reply. Of recent replies, the least delayed one is kept."""
         local = time.monotonic_ns() // 1000
         if micros - local > self._offset or local - self._measured > 2_000_000:
-            self._offset, self._measured = micros - local, local
+            self._offset, self._measured, self._wall = micros - local, local, time.time()
+
+    @property
+    def is_stale(self) -> bool:
+        """The wall clock counts too, since the monotonic one stands still while a laptop sleeps."""
+        age = max(time.monotonic() - self._measured / 1e6, abs(time.time() - self._wall))
+        return age > _FRESH_FOR
+
+    def ask(self) -> Op[int]:
+        """The database's time, by a round trip."""
+        [(_, _, now)] = yield call("read_store")
+        self._measured = 0
+        self.observe(now)
+        return int(now)
 
     def now(self) -> int:
         return time.monotonic_ns() // 1000 + self._offset
 
 
-@attrs.frozen
+@attrs.define
 class Identity:
     store: UUID
     epoch: UUID
     clock: Clock
+    timeline: int | None = None
+    """For a worker: the server's timeline on which it has read what it holds."""
 
     @property
     def channel(self) -> str:

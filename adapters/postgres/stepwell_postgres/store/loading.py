@@ -19,6 +19,7 @@ from stepwell.format import (
 from stepwell.machine import Run
 from stepwell.machine.model.messages import Message, UnreadMessage
 from stepwell.values.text import dumps
+from stepwell_postgres.store.damage import read_or_bisect
 from stepwell_postgres.store.identity import Identity
 from stepwell_postgres.transport.requests import MOST_BYTES, Rows, call
 
@@ -45,16 +46,28 @@ def read_runs(
 
     A client gives its `scope`, and reads no message. A worker reads all that fit into a moment.
     """
-    batch = dumps([{"scope": run.scope, "id": run.id, "after": run.revision} for run, _ in known])
-    parts: list[Rows] = [[] for _ in known]
-    for row in (yield call("load_runs", identity.epoch, scope, batch, snapshot_format, MOST_BYTES)):
-        parts[row[0] - 1].append(row)
+
+    def read(some: Sequence[tuple[Run, LoadCost]]) -> Op[list[Rows]]:
+        batch = dumps(
+            [{"scope": run.scope, "id": run.id, "after": run.revision} for run, _ in some]
+        )
+        parts: list[Rows] = [[] for _ in some]
+        arguments = identity.timeline, scope, batch, snapshot_format, MOST_BYTES
+        for row in (yield call("load_runs", identity.epoch, *arguments)):
+            parts[row[0] - 1].append(row)
+        return parts
+
+    parts = yield from read_or_bisect(read, known)
     readings: list[RunWithInbox | DecodeError | None] = []
     for (run, cost), rows in zip(known, parts, strict=True):
         try:
+            if isinstance(rows, DecodeError):
+                raise DecodeError(f"run {run.id!r} is damaged: {rows}")
             readings.append(_assemble(run, cost, rows))
         except DecodeError as error:
-            if any(row[1] == "snapshot" for row in rows):
+            if snapshot_format and (
+                isinstance(rows, DecodeError) or any(row[1] == "snapshot" for row in rows)
+            ):
                 readings += yield from read_runs(identity, [(run, cost)], scope, snapshot_format=0)
             else:
                 readings.append(error)

@@ -68,7 +68,7 @@ class Pruning:
     pruned: Pruned = attrs.Factory(Pruned)
 
     def apply(self, retention: Retention) -> Op[Pruned]:
-        [(_, _, now)] = yield call("read_store")
+        now = yield from self.identity.clock.ask()
         for age, part in [
             (retention.runs, self._runs),
             (retention.items, self._items),

@@ -23,14 +23,16 @@ from stepwell.execution.telemetry import Telemetry
 from stepwell.format import LoadCost, StoredMoment, dump_content, load_graph, load_outcome
 from stepwell.graph.graph import Graph
 from stepwell.machine import Moment, Run
+from stepwell.machine.model.commands import Terminate
 from stepwell.machine.model.messages import RunOutcome, Signalled
 from stepwell.times import to_datetime
 from stepwell.values.text import canonical, dumps
-from stepwell_postgres.store import commits, hints
+from stepwell_postgres.store import commits, damage, hints
 from stepwell_postgres.store.identity import new_token
-from stepwell_postgres.store.loading import read_runs
+from stepwell_postgres.store.loading import RunWithInbox, read_runs
 from stepwell_postgres.store.schedules import PostgresSchedules
 from stepwell_postgres.store.streams import PostgresStreams
+from stepwell_postgres.transport.refusals import naming
 from stepwell_postgres.transport.requests import (
     MOST_BYTES,
     MOST_ITEMS,
@@ -77,8 +79,18 @@ class PostgresStore(PostgresStreams, PostgresSchedules):
         return f"{time.time_ns() // 1_000_000:012x}{secrets.token_hex(10)}"
 
     def now(self) -> Op[int]:
-        yield from ()
-        return self.identity.clock.now()
+        [now] = yield Batch(self._ask_time, [None])
+        return int(now)
+
+    def _ask_time(self, callers: list[None]) -> Op[list[int]]:
+        return [(yield from self.identity.clock.ask())] * len(callers)
+
+    def recent_time(self) -> Op[int]:
+        clock = self.identity.clock
+        return (yield from self.now()) if clock.is_stale else clock.now()
+
+    def stopwatch(self) -> int:
+        return time.monotonic_ns() // 1000
 
     def graph(self, fingerprint: str) -> Op[Graph]:
         if fingerprint not in self._graphs:
@@ -130,12 +142,17 @@ class PostgresStore(PostgresStreams, PostgresSchedules):
             batch.size += len(entry.events)
             batch.scope = moment.run.scope
             if moment is moments[-1] or len(batch.items) >= MOST_ITEMS or batch.size >= MOST_BYTES:
-                earlier += yield batch
+                with naming("run", (moment.run.id for moment in moments)):
+                    earlier += yield batch
                 batch = Batch(self._start, [])
         return earlier
 
     def _start(self, entries: list[commits.Entry]) -> Op[list[StoredMoment | None]]:
-        return commits.start(self.identity, entries)
+        return commits.start(self.identity, entries, self._register_again)
+
+    def _register_again(self, fingerprint: str) -> Op[None]:
+        """A failover has lost a flow that we had stored."""
+        yield register(self._graphs[fingerprint], serving=False)
 
     def read_rows(self, keys: list[tuple[str, str]]) -> Op[list[RunRow | None]]:
         """The row of each (scope, id), if it exists."""
@@ -156,21 +173,25 @@ class PostgresStore(PostgresStreams, PostgresSchedules):
         [row] = yield Batch(self.read_rows, [(scope, id)])
         return row.header if row else None
 
-    def load(self, scope: str, ids: Sequence[str]) -> Op[list[LoadedRun | None]]:
+    def load(
+        self, scope: str, ids: Sequence[str], *, readable: bool = False
+    ) -> Op[list[LoadedRun | None]]:
         found: list[LoadedRun | None] = []
         for start in range(0, len(ids), MOST_ITEMS):
             runs = [Run(scope, id) for id in ids[start : start + MOST_ITEMS]]
-            found += yield from self._refresh(scope, runs)
+            found += yield from self._refresh(scope, runs, readable)
         return found
 
-    def _refresh(self, scope: str, runs: list[Run]) -> Op[list[LoadedRun | None]]:
+    def _refresh(
+        self, scope: str, runs: list[Run], readable: bool = False
+    ) -> Op[list[LoadedRun | None]]:
         found = []
         for reading in (
             yield from read_runs(self.identity, [(r, LoadCost()) for r in runs], scope)
         ):
-            if isinstance(reading, DecodeError):
+            if isinstance(reading, DecodeError) and not readable:
                 raise reading
-            found.append(reading.loaded if reading else None)
+            found.append(reading.loaded if isinstance(reading, RunWithInbox) else None)
         return found
 
     def children(self, scope: str, id: str) -> Op[list[tuple[str, str]]]:
@@ -201,11 +222,12 @@ class PostgresStore(PostgresStreams, PostgresSchedules):
     def send(self, scope: str, id: str, message: Outgoing) -> Op[Receipt]:
         graph, (kind, text) = message.graph, dump_content(message.content)
         name = message.content.name if isinstance(message.content, Signalled) else None
-        [(receipt, woken)] = yield call(
-            "send_message",
-            *(self.identity.epoch, scope, id, graph.fingerprint, graph.max_unread),
-            *(message.id, message.named, new_token(), message.digest, kind, name, text),
-        )
+        with naming("signal", [message.id] if name else []):
+            [(receipt, woken)] = yield call(
+                "send_message",
+                *(self.identity.epoch, scope, id, graph.fingerprint, graph.max_unread),
+                *(message.id, message.named, new_token(), message.digest, kind, name, text),
+            )
         if receipt == "accepted":
             hint = (
                 hints.due(graph.fingerprint) if woken else hints.MESSAGE + hints.run_key(scope, id)
@@ -245,6 +267,12 @@ class PostgresStore(PostgresStreams, PostgresSchedules):
         if changed:
             yield from hints.announce(identity.channel, heard)
         return changed
+
+    def terminate_damaged(self, scope: str, id: str, command: Terminate) -> Op[bool]:
+        graph = yield from self.graph(
+            existing((yield from self.header(scope, id)), scope, id).fingerprint
+        )
+        return (yield from damage.terminate(self.identity, graph, scope, id, command))
 
     def retry_run(self, moments: Sequence[tuple[Graph, Moment]]) -> Op[bool]:
         identity, token, first = self.identity, new_token(), moments[0][1]

@@ -1,12 +1,16 @@
 """The part of the `Store` that keeps streams and gives the feed."""
 
+import psycopg
+
 from stepwell.client.ops import Op
-from stepwell.client.store import FeedPage, Mark, Receipt, StoredItem, StoredItems
+from stepwell.client.store import AckVerdict, FeedPage, Mark, Receipt, StoredItem, StoredItems
 from stepwell.format import StoredMoment
 from stepwell.values.text import dumps
 from stepwell_postgres.store import hints
+from stepwell_postgres.store.damage import is_unreadable_row
 from stepwell_postgres.store.identity import Identity, new_token
-from stepwell_postgres.transport.requests import MOST_BYTES, Batch, Watch, call
+from stepwell_postgres.transport.refusals import naming
+from stepwell_postgres.transport.requests import MOST_BYTES, Batch, Rows, Watch, call
 
 _Outgoing = tuple[str, dict[str, object], str]
 """An item's scope, its row and its text."""
@@ -18,7 +22,8 @@ class PostgresStreams:
 
     def publish(self, scope: str, stream: str, id: str, text: str) -> Op[Receipt]:
         row = {"stream": stream, "id": id, "token": new_token()}
-        [receipt] = yield Batch(self._publish, [(scope, row, text)], len(text), scope)
+        with naming("item", [id]):
+            [receipt] = yield Batch(self._publish, [(scope, row, text)], len(text), scope)
         return receipt  # type: ignore[no-any-return]
 
     def _publish(self, items: list[_Outgoing]) -> Op[list[Receipt]]:
@@ -38,31 +43,40 @@ class PostgresStreams:
         where, numbered = (self.identity.epoch, scope, stream), False
         while True:
             rows = yield call("read_items", *where, after, limit, MOST_BYTES)
-            head, closed, queued = rows[0][:3]
+            head, closed, queued, timeline = rows[0][:4]
             # Items are numbered once, or as often as it takes to get past `after`.
             if not queued or head >= after + (1 if numbered else limit):
-                items = [StoredItem(*row[3:]) for row in rows if row[3] is not None]
-                return StoredItems(items, head, closed and not queued, queued)
+                items = [StoredItem(*row[4:]) for row in rows if row[4] is not None]
+                return StoredItems(items, head, closed and not queued, queued, timeline)
             yield call("number_items", *where)
             numbered = True
 
     def position(self, scope: str, stream: str, consumer: str) -> Op[int | None]:
-        [(offset,)] = yield call("read_position", self.identity.epoch, scope, stream, consumer)
+        [(offset,)] = yield call("join_stream", self.identity.epoch, scope, stream, consumer)
         return offset  # type: ignore[no-any-return]
 
     def forget_consumer(self, scope: str, stream: str, consumer: str) -> Op[None]:
         yield call("forget_consumer", self.identity.epoch, scope, stream, consumer)
 
     def ack(
-        self, scope: str, stream: str, consumer: str, offset: int, base: int
-    ) -> Op[bool | None]:
-        arguments = scope, stream, consumer, offset, base, new_token()
-        [(moved,)] = yield call("ack_item", self.identity.epoch, *arguments)
-        return moved  # type: ignore[no-any-return]
+        self, scope: str, stream: str, consumer: str, item: tuple[int, int], base: int
+    ) -> Op[AckVerdict]:
+        arguments = scope, stream, consumer, *item, base, new_token()
+        [(verdict,)] = yield call("ack_item", self.identity.epoch, *arguments)
+        return verdict  # type: ignore[no-any-return]
+
+    def _read_feed(self, mark: Mark, limit: int, *, texts: bool = True) -> Op[Rows]:
+        """A page ends before a moment that the server cannot read. That then comes with no text."""
+        place = mark.scope, mark.position, mark.name, mark.after
+        try:
+            return (yield call("read_feed", self.identity.epoch, *place, limit, texts))  # type: ignore[no-any-return]
+        except psycopg.Error as error:
+            if not (texts and is_unreadable_row(error)):
+                raise
+        return (yield from self._read_feed(mark, max(limit // 2, 1), texts=limit > 1))
 
     def feed(self, mark: Mark, limit: int) -> Op[FeedPage]:
-        place = mark.scope, mark.position, mark.name, mark.after
-        *rows, (pruned, *_) = yield call("read_feed", self.identity.epoch, *place, limit)
+        *rows, (pruned, *_) = yield from self._read_feed(mark, limit)
         found = [
             (Mark("feed", mark.scope, run, revision, position), flow, StoredMoment(revision, *rest))
             for position, run, flow, revision, *rest in rows

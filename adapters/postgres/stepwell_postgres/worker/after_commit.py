@@ -60,7 +60,7 @@ class AfterCommit:
     def snapshot(self, run: Run, created_at: int, stored: Stored) -> None:
         arguments = run.scope, run.id, created_at, run.revision, *stored
         query = self._queries[run.scope, run.id] = call(
-            "save_snapshot", self._identity.epoch, *arguments
+            "save_snapshot", self._identity.epoch, self._identity.timeline, *arguments
         )
         query.best_effort = True
         self._begin()
@@ -70,6 +70,10 @@ class AfterCommit:
         key = run.scope, run.id, visit.number, visit.attempt, visit.permit
         rest = visit.node, dump_result(report.result), revision
         self._queries[key] = call("keep_evidence", self._identity.epoch, *key, *rest)
+        self._begin()
+
+    def send(self, query: Query) -> None:
+        self._queries[object()] = query
         self._begin()
 
     def _begin(self) -> None:

@@ -4,20 +4,25 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
+from typing import TypeAlias
 
 from stepwell.errors import DecodeError, NewerFormat
 from stepwell.graph.graph import Graph
 from stepwell.values.text import dumps
+from stepwell_postgres.errors import DatabaseUnavailable, StaleEpoch
 from stepwell_postgres.store.commits import Entry, commit_or_bisect
 from stepwell_postgres.store.loading import RunWithInbox, read_runs
 from stepwell_postgres.store.runs import PostgresStore
 from stepwell_postgres.transport.pools import AsyncTransport
+from stepwell_postgres.transport.refusals import TimelineChanged
 from stepwell_postgres.transport.requests import MOST_BYTES, MOST_ITEMS, call
 from stepwell_postgres.worker.held_run import HeldRun
 from stepwell_postgres.worker.options import Options
 
 log = logging.getLogger("stepwell")
+
+Rejoin: TypeAlias = Callable[[], Awaitable[None]]
 
 LANES = 2
 """While the database stores one batch, Python prepares the next."""
@@ -54,10 +59,13 @@ async def serve_commits(
     transport: AsyncTransport,
     store: PostgresStore,
     options: Options,
+    rejoin: Rejoin,
 ) -> None:
     """`callees` are flows that must be stored before any child of theirs."""
     while True:
         await queue.wait()
+        if store.identity.clock.is_stale:  # Timers count from the time of the decision.
+            await transport.run(store.identity.clock.ask())
         runs: list[HeldRun] = []
         entries: list[Entry] = []
         # Cap the batch, so that both commit lanes get work when all runs are ready at once.
@@ -78,9 +86,13 @@ async def serve_commits(
         if entries:
             # `commit_moments` extends any lease that has less than this left.
             expires = time.monotonic() + 0.75 * options.lease
-            verdicts = await transport.run(
-                commit_or_bisect(store.identity, options.lease_micros, entries)
-            )
+            try:
+                verdicts = await transport.run(
+                    commit_or_bisect(store.identity, options.lease_micros, entries)
+                )
+            except TimelineChanged:
+                await rejoin()
+                verdicts = ["revision_changed"] * len(entries)
             if options.telemetry:
                 options.telemetry.committed(verdicts)
             for held, verdict in zip(runs, verdicts, strict=True):
@@ -88,13 +100,17 @@ async def serve_commits(
 
 
 async def serve_gates(
-    queue: Queue, transport: AsyncTransport, store: PostgresStore, passed: Callable[[], None]
+    queue: Queue,
+    transport: AsyncTransport,
+    store: PostgresStore,
+    worker: int,
+    passed: Callable[[], None],
 ) -> None:
     while True:
         await queue.wait()
         runs = queue.take(_MOST_AT_GATES)
         batch = dumps([held.request_at_gates() for held in runs])
-        verdicts = await transport.reply_to(call("pass_gates", store.identity.epoch, batch))
+        verdicts = await transport.reply_to(call("pass_gates", store.identity.epoch, worker, batch))
         for held, (verdict,) in zip(runs, verdicts, strict=True):
             if verdict == "admitted":
                 held.admitted()
@@ -103,13 +119,19 @@ async def serve_gates(
         passed()
 
 
-async def serve_loads(queue: Queue, transport: AsyncTransport, store: PostgresStore) -> None:
+async def serve_loads(
+    queue: Queue, transport: AsyncTransport, store: PostgresStore, rejoin: Rejoin
+) -> None:
     while True:
         await queue.wait()
         runs = queue.take(MOST_ITEMS)
-        known = [(held.claim.run, held.cost) for held in runs]
+        try:
+            loads = await transport.run(read_runs(store.identity, [held.known() for held in runs]))
+        except TimelineChanged:
+            await rejoin()
+            queue.runs.extend(held for held in runs if held.claim.state != "ended")
+            continue
         unreadable: dict[HeldRun, NewerFormat] = {}
-        loads = await transport.run(read_runs(store.identity, known))
         for held, found in zip(runs, loads, strict=True):
             try:
                 graph = held.claim.graph or await transport.run(
@@ -118,8 +140,10 @@ async def serve_loads(queue: Queue, transport: AsyncTransport, store: PostgresSt
                 _hand_over(held, graph, found)
             except NewerFormat as error:
                 unreadable[held] = error
+            except (StaleEpoch, DatabaseUnavailable):
+                raise
             except Exception as error:  # Whatever one run's rows hold, the others go on.
-                held.fail(error)
+                held.damaged(error)
         if unreadable:
             await _set_aside(unreadable, transport, store)
 

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 
 from stepwell.format import NEWEST
 from stepwell.times import SECOND
@@ -11,11 +11,14 @@ from stepwell.values.text import dumps
 from stepwell_postgres.store import hints
 from stepwell_postgres.store.identity import Identity
 from stepwell_postgres.transport.pools import AsyncTransport
+from stepwell_postgres.transport.refusals import TimelineChanged
 from stepwell_postgres.transport.requests import array, call
 from stepwell_postgres.worker.held_run import Claimed, HeldRun
 from stepwell_postgres.worker.options import Options
 
 _MOST_AT_ONCE = 500
+_MOST_BYTES = 96 * 2**20
+"""Of the stored text of the large runs in hand. In memory they take several times as much."""
 
 
 class Claimer:
@@ -30,13 +33,14 @@ class Claimer:
         hint: Callable[[str], object],
         limited: Collection[str],
         announce_due: Callable[[], None],
+        rejoin: Callable[[], Awaitable[None]],
     ) -> None:
         """The `limited` flows may have tickets. `announce_due` tells other workers to claim."""
         self._limited, self._announce_due = (
             dumps(sorted(limited)) if limited else None,
             announce_due,
         )
-        self._last_scope = ""
+        self._last_scope, self._rejoin = "", rejoin
         self._options, self._transport, self._identity = options, transport, identity
         self._worker, self._held, self._hold, self._hint = worker, all_held, hold, hint
         self._turn = asyncio.Lock()
@@ -95,15 +99,22 @@ class Claimer:
         self._timer, sweep = None, began >= self._next_sweep
         if sweep:
             self._next_sweep = began + options.poll / 2
-        examiner = self._worker if began >= self._next_examination else None
+        examine = began >= self._next_examination
         # After an outage our own leases may have lapsed, with their nodes still running.
         own = array([str(held.claimed.token) for held in self._held])
-        limit = min(self.room, _MOST_AT_ONCE)
-        arguments: tuple[object, ...] = self._fingerprints, options.lease_micros, limit, own
-        arguments += self._last_scope, self._limited, sweep, examiner, NEWEST
-        [[reply]] = await self._transport.reply_to(
-            call("claim_runs", self._identity.epoch, *arguments)
+        limit, identity = min(self.room, _MOST_AT_ONCE), self._identity
+        budget = _MOST_BYTES - sum([held.claimed.bytes for held in self._held])
+        query = call(
+            "claim_runs",
+            *(identity.epoch, identity.timeline, self._worker, self._fingerprints),
+            *(options.lease_micros, limit, budget, own, self._last_scope, self._limited),
+            *(sweep, examine, NEWEST),
         )
+        try:
+            [[reply]] = await self._transport.reply_to(query)
+        except TimelineChanged:
+            await self._rejoin()
+            return await self.claim()
         now, runs, next_due = reply["now"], reply["runs"], reply["due"]
         self._last_scope = reply["turn"]
         self._identity.clock.observe(now)
@@ -113,7 +124,7 @@ class Claimer:
         for scope, id in reply["stopped"] or ():  # In case their hints were lost.
             self._hint(hints.run_key(scope, id))
         has_orphans = any(claimed.fingerprint not in options.programs for claimed in taken)
-        if examiner and limit and not (has_orphans or reply["examine_again"]):
+        if examine and limit and not (has_orphans or reply["examine_again"]):
             self._next_examination = began + options.poll / 2
 
         wait = math.inf if next_due is None else (next_due - now) / SECOND

@@ -22,17 +22,18 @@ from stepwell.machine.gates import capacities
 from stepwell.times import SECOND
 from stepwell.values.text import dumps
 from stepwell_postgres import sql
-from stepwell_postgres.store import hints
+from stepwell_postgres.store import damage, hints
 from stepwell_postgres.store.commits import Entry
 from stepwell_postgres.store.identity import identify, new_token
 from stepwell_postgres.store.runs import PostgresStore, RunRow, register
 from stepwell_postgres.transport.listener import Listener
 from stepwell_postgres.transport.loop_thread import end_tasks
 from stepwell_postgres.transport.pools import AsyncTransport
-from stepwell_postgres.transport.requests import Query, call
+from stepwell_postgres.transport.requests import call
 from stepwell_postgres.worker import batches, collector
 from stepwell_postgres.worker.after_commit import AfterCommit
 from stepwell_postgres.worker.claimer import Claimer
+from stepwell_postgres.worker.failover import Failover
 from stepwell_postgres.worker.held_run import Claimed, HeldRun
 from stepwell_postgres.worker.isolation import Isolation
 from stepwell_postgres.worker.options import Options
@@ -95,12 +96,9 @@ class Engine:
             identify(options.address.schema, options.store)
         )
         self.time, self.loop = identity.clock.now, asyncio.get_running_loop()
-        name, fingerprints = f"{socket.gethostname()}:{os.getpid()}", dumps(list(options.programs))
+        self._identity = identity
         try:
-            for program in self.deployed():
-                await transport.reply_to(register(program.graph, serving=True))
-            arguments = self._id, name, fingerprints, options.lease_micros, sql.version(), NEWEST
-            await transport.reply_to(call("register_worker", identity.epoch, *arguments))
+            identity.timeline = await self._register()
             rules = capacities(program.graph for program in self.deployed())
             gated = await transport.reply_to(call("change_gates", identity.epoch, dumps(rules)))
             if options.retention:
@@ -112,12 +110,15 @@ class Engine:
         self._cleanup.enter_context(collector.relaxed())
         self._observers = [ObserverThread(observer) for observer in options.observers]
         self._limited = {flow for flow in rules if rules[flow]} | {flow for (flow,) in gated}
+        self._failover = Failover(transport, identity, self._id, all_held, self._register)
+        rejoin = self._failover.rejoin
         self._claimer = Claimer(
             *(options, transport, identity, self._id, all_held),
             self._hold,
             self._hint,
             self._limited,
             self._announce_due,
+            rejoin,
         )
         look = functools.partial(self._claimer.due_in, 0)
         self._scheduler = Scheduler(options, transport, store, look)
@@ -129,11 +130,11 @@ class Engine:
             self._after_commit.keep_evidence,
         )
         self._spawn(isolation.serve())
-        self._spawn(batches.serve_loads(self._loads, transport, store))
-        self._spawn(batches.serve_gates(self._gates, transport, store, look))
+        self._spawn(batches.serve_loads(self._loads, transport, store, rejoin))
+        self._spawn(batches.serve_gates(self._gates, transport, store, self._id, look))
         for _ in range(batches.LANES):
             lane = batches.serve_commits(
-                self._commits, all_held, self._callees, transport, store, options
+                self._commits, all_held, self._callees, transport, store, options, rejoin
             )
             self._spawn(lane)
         if not self._by_hand:
@@ -145,6 +146,21 @@ class Engine:
                 options.listen, options.address.conninfo, identity.channel, options.poll, self._hear
             )
             self._after_commit.sender = self._listener.hear_locally
+
+    async def _register(self) -> int:
+        """Store this worker and its flows, and empty its caches. Returns the server's timeline."""
+        options, graphs = self._options, [program.graph for program in self.deployed()]
+        self._parked, self._stored = ParkedRuns(), set(options.programs)
+        for graph in graphs:
+            await self._transport.reply_to(register(graph, serving=True))
+        query = call(
+            "register_worker",
+            *(self._identity.epoch, self._id, f"{socket.gethostname()}:{os.getpid()}"),
+            *(dumps(list(options.programs)), options.lease_micros, sql.version(), NEWEST),
+            any(graph.once for graph in graphs),
+        )
+        [(timeline,)] = await self._transport.reply_to(query)
+        return int(timeline)
 
     async def step(self) -> int:
         await self._scheduler.start_due()
@@ -179,8 +195,10 @@ class Engine:
             raise self._failure
 
     async def _leave(self) -> None:
-        delete = "delete from {schema}.workers where id = %s returning id"
-        await self._transport.reply_to(Query(delete, (self._id,), best_effort=True))
+        identity = self._identity
+        query = call("unregister_worker", identity.epoch, identity.timeline, self._id)
+        query.best_effort = True
+        await self._transport.reply_to(query)
 
     async def _drain(self, deadline: float, *tasks: asyncio.Task[None]) -> None:
         with contextlib.suppress(TimeoutError):
@@ -273,7 +291,7 @@ class Engine:
         try:
             held.begin()
         except Exception as error:  # Whatever one run's rows hold, the others go on.
-            held.fail(error)
+            held.damaged(error)
 
     def deployed(self) -> Iterable[Program]:
         return self._options.programs.values()
@@ -289,6 +307,8 @@ class Engine:
 
     def committed(self, held: HeldRun, moment: Moment, entry: Entry) -> None:
         held.cost.add(entry.events)
+        if "permits" in entry.row:
+            self._failover.note_permits(held, moment, entry.row["permits"])
         if snapshot := held.cost.snapshot(moment.run):
             self._after_commit.snapshot(moment.run, held.claimed.created_at, snapshot)
         self._after_commit.announce_soon(held.hints)
@@ -302,6 +322,12 @@ class Engine:
             self._heed(entry.hints)
             for hint in entry.hints:
                 self._after_commit.announce(hint)
+
+    def suspend_damaged(self, held: HeldRun, error: Exception) -> None:
+        claimed = held.claimed
+        self._after_commit.send(
+            damage.suspension(self._identity, claimed.scope, claimed.id, claimed.token, error)
+        )
 
     def is_crowded(self, held: HeldRun) -> bool:
         """Whether the run has had its turn, and others wait for its slot."""

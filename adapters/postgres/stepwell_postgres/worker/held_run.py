@@ -5,7 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import attrs
 import psycopg
@@ -28,6 +28,8 @@ from stepwell_postgres.worker.output import Output
 
 log = logging.getLogger("stepwell")
 
+_LARGE = 65_536
+"""As in `counted_bytes`: a smaller run counts for nothing in the budget of claims."""
 _ABANDONED: set[asyncio.Task[None]] = set()
 """The attempts that outlive their claims. An event loop holds its tasks only weakly."""
 
@@ -44,6 +46,8 @@ class Claimed:
     token: int
     emitted: int
     revision: int
+    bytes: int
+    """About how much a load of it reads, or 0 if that is little."""
     first: tuple[str, str] | None
     """The format and the events of its moment, if it has only one, and that is small."""
     inbox: list[tuple[int, int, str, str]] | None
@@ -59,6 +63,7 @@ class Host(ClaimHost, Protocol):
     queues: "dict[str, Callable[[HeldRun], None]]"
     """For each state of a claim that asks for something: how to wait in line for that."""
 
+    def suspend_damaged(self, held: "HeldRun", error: Exception) -> None: ...
     def is_crowded(self, held: "HeldRun") -> bool: ...
     def committed(self, held: "HeldRun", moment: Moment, entry: Entry) -> None: ...
     def forget(self, held: "HeldRun", last: Moment | None) -> None: ...
@@ -84,6 +89,9 @@ class HeldRun:
         )
         self._tasks: dict[str, asyncio.Task[None]] = {}
         """Each node's latest attempt."""
+        self._last_revision = 0
+        """That of the last moment that was committed under this claim."""
+        self._distrusts_run = False
         self._entry: Entry | None = None
         self._emitted = 0
         """How many emitted items `_entry` carries."""
@@ -140,6 +148,21 @@ class HeldRun:
         self.claim.notify()
         self.proceed()
 
+    def progress(self) -> dict[str, int]:
+        """What the store must have, if it has all that was committed under this claim."""
+        return {"revision": self._last_revision, "emitted": self._output.emitted}
+
+    def reload(self) -> None:
+        """After a failover: read the run from its beginning, since others' moments may be lost."""
+        self._distrusts_run = True
+        self.hint()
+
+    def known(self) -> tuple[Run, LoadCost]:
+        """What a load need not read again."""
+        if self._distrusts_run:
+            return Run(self.claimed.scope, self.claimed.id), LoadCost()
+        return self.claim.run, self.cost
+
     def isolate(self) -> None:
         self.claim.isolate()
         self.proceed()
@@ -160,7 +183,7 @@ class HeldRun:
 
     def loaded(self, graph: Graph, found: RunWithInbox) -> None:
         left_behind = min([left.at for left in found.loaded.inbox], default=None)
-        self.cost = found.cost
+        self.cost, self._distrusts_run = found.cost, False
         self.claim.loaded(graph, found.loaded.run, found.messages, left_behind)
         self.proceed()
 
@@ -196,8 +219,11 @@ class HeldRun:
                 proposal.stops,
             )
         except Exception as error:
-            self.fail(error)
+            self.damaged(error)
             return None
+        if self.cost.cost + len(entry.events) >= _LARGE or self.claimed.bytes:
+            size = self.cost.cost + len(entry.events)
+            entry.row["bytes"] = self.claimed.bytes = size if size >= _LARGE else 0
         self._emitted = len(self._output.texts)
         if self._emitted:
             add_emitted(entry, self._output.emitted, self._output.texts[: self._emitted])
@@ -211,6 +237,8 @@ class HeldRun:
         if verdict == "ok" or verdict == "has_messages":
             moment, self._busy_count = claim.proposal.moment, 0
             self.claimed.expires = max(self.claimed.expires, expires)
+            if moment.events:
+                self._last_revision = moment.run.revision
             if self._emitted:
                 self._output.stored(self._emitted)
             claim.committed(has_messages=verdict == "has_messages")
@@ -219,12 +247,19 @@ class HeldRun:
                 self._forget(moment)
             else:
                 self.proceed()
-        elif not isinstance(verdict, psycopg.Error):
-            self.refused(verdict)
-        elif claim.results_refused(verdict.diag.message_primary):
-            self.proceed()
+            return
+        if isinstance(verdict, psycopg.Error):
+            if not claim.results_refused(verdict.diag.message_primary):
+                self.damaged(verdict)
+                return
+        elif verdict == "history_lost":
+            claim.permit_refused()
+        elif verdict.startswith("stream_closed"):
+            claim.stream_closed(verdict.partition("\n")[2])
         else:
-            self.fail(verdict)
+            self.refused(cast(Refusal, verdict))
+            return
+        self.proceed()
 
     def refused(self, why: Refusal) -> None:
         self.claim.refused(why)
@@ -244,6 +279,16 @@ class HeldRun:
         scope, id = self.claimed.scope, self.claimed.id
         extra = {"scope": scope, "run_id": id}
         log.error("run %r in scope %r cannot go on", id, scope, exc_info=error, extra=extra)
+        self.drop()
+
+    def damaged(self, error: Exception) -> None:
+        """What is stored for the run cannot be read or decided on, so another try is useless."""
+        scope, id = self.claimed.scope, self.claimed.id
+        extra = {"scope": scope, "run_id": id}
+        log.error(
+            "run %r in scope %r is suspended as damaged", id, scope, exc_info=error, extra=extra
+        )
+        self._host.suspend_damaged(self, error)
         self.drop()
 
     def drop(self) -> None:

@@ -1,6 +1,7 @@
 """Runs crash suspects one at a time, to find the one that kills its worker."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Collection
 
@@ -9,6 +10,7 @@ from stepwell_postgres.worker.claimer import Claimer
 from stepwell_postgres.worker.held_run import HeldRun
 
 _LOOK_EVERY = 0.005
+_SHARE = 0.2
 
 
 class Isolation:
@@ -16,6 +18,9 @@ class Isolation:
 
     So that long nodes cannot stall it, it waits for them, and then for the trial, only `patience`
     each. But a last trial, which may end in a suspension, never overlaps another suspect's.
+
+    Claims are paused for at most a fifth of the time. Once that share is used up, trials begin one
+    after another beside the other work.
     """
 
     def __init__(self, all_held: Collection[HeldRun], claimer: Claimer, patience: float) -> None:
@@ -23,6 +28,7 @@ class Isolation:
         self._waiting: dict[HeldRun, None] = {}
         self._tried: set[HeldRun] = set()
         self._any = asyncio.Event()
+        self._may_pause_at = -math.inf
 
     def add(self, held: HeldRun) -> None:
         self._waiting[held] = None
@@ -38,17 +44,26 @@ class Isolation:
         is_last = held.claim.run.crashes + 1 >= SUSPEND_AFTER
         if is_last:
             await _until(self._trials_are_over)
-        async with self._claimer.paused():
-            await _until(
-                lambda: all(other in self._waiting for other in self._held), self._patience
-            )
-            del self._waiting[held]
-            self._tried.add(held)
-            held.isolate()
-            # One whose attempt has failed is back in line for its retry.
-            await _until(lambda: _is_cleared(held) or held in self._waiting, self._patience)
+        if (began := time.monotonic()) < self._may_pause_at:
+            await self._begin(held, self._patience / 10)
+        else:
+            async with self._claimer.paused():
+                await _until(
+                    lambda: all(other in self._waiting for other in self._held), self._patience
+                )
+                await self._begin(held, self._patience)
+            # Short pauses are covered by an allowance, so that quick suspects all run alone.
+            start = max(self._may_pause_at, began - self._patience / 2 / _SHARE)
+            self._may_pause_at = start + (time.monotonic() - began) / _SHARE
         if is_last:
             await _until(self._trials_are_over)
+
+    async def _begin(self, held: HeldRun, patience: float) -> None:
+        del self._waiting[held]
+        self._tried.add(held)
+        held.isolate()
+        # One whose attempt has failed is back in line for its retry.
+        await _until(lambda: _is_cleared(held) or held in self._waiting, patience)
 
     def _trials_are_over(self) -> bool:
         self._tried = {c for c in self._tried if not _is_cleared(c) and c not in self._waiting}

@@ -1,15 +1,20 @@
 """Renews leases and the worker's registration, on a thread and a connection of its own.
 
-So a node that blocks the event loop, or a long commit, costs no run its claim.
+So a long commit, or a node that blocks the event loop for a while, costs no run its claim. This
+thread also watches the loop: a worker that cannot make progress says why, and gives its runs up.
 """
 
 import asyncio
 import contextlib
 import logging
+import math
+import sys
 import threading
 import time
+import traceback
 
 from stepwell.errors import StepwellError
+from stepwell.times import SECOND
 from stepwell.values.text import dumps
 from stepwell_postgres.store.identity import Identity
 from stepwell_postgres.transport.pools import Transport
@@ -18,6 +23,9 @@ from stepwell_postgres.worker.held_run import HeldRun
 from stepwell_postgres.worker.options import Options
 
 log = logging.getLogger("stepwell")
+
+_LEAST_PATIENCE = 5.0
+"""Seconds for which the event loop may be blocked, if two leases are less."""
 
 
 class Renewer:
@@ -28,33 +36,71 @@ class Renewer:
         self._worker = worker
         self._loop = asyncio.get_running_loop()
         self._transport = Transport(options.address, 1, patience=options.lease / 8)
-        self._closed = threading.Event()
+        self._closed, self._loop_thread = threading.Event(), threading.get_ident()
+        self._missed = 0
+        """How many calls in a row the event loop has not answered."""
+        self._patience = max(2 * options.lease, _LEAST_PATIENCE)
         threading.Thread(target=self._serve, name="stepwell-leases", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
 
     def _serve(self) -> None:
-        lease = self._options.lease
+        lease, last = self._options.lease, time.monotonic()
         while not self._closed.wait(lease / 8):
-            soon = time.monotonic() + 0.65 * lease
-            runs = [held for held in self._held.copy() if held.claimed.expires < soon]
             try:
+                if (paused := time.monotonic() - last) > lease:
+                    self._report_pause(paused)
                 # The event loop meets the same errors, and reports them.
                 with contextlib.suppress(StepwellError):
-                    for start in range(0, len(runs) or 1, MOST_ITEMS):
-                        self._renew(runs[start : start + MOST_ITEMS])
+                    if self._loop_responds():
+                        soon = time.monotonic() + 0.65 * lease
+                        self._renew(
+                            [held for held in self._held.copy() if held.claimed.expires < soon]
+                        )
             except Exception:
                 if not self._closed.is_set():
                     log.exception("leases could not be renewed")
+            last = time.monotonic()
         self._transport.close()
 
-    def _renew(self, runs: list[HeldRun]) -> None:
-        batch = dumps([held.keys() for held in runs])
-        expires = time.monotonic() + self._options.lease
-        query = call(
-            "renew_claims", self._identity.epoch, self._worker, self._options.lease_micros, batch
+    def _report_pause(self, seconds: float) -> None:
+        """Not even this thread could run, so a node held the GIL or the process was stopped."""
+        claims = [held.claim for held in self._held.copy()]
+        nodes = {f"{claim.run.flow}.{node}" for claim in claims for node in claim.run.visits}
+        log.error(
+            "this worker stood still for %.0f s, longer than its lease, so others may have taken "
+            "its runs as after a crash. Either the process was stopped, or one of these nodes held "
+            "the GIL in one long call: %s. Run such a call in another process, or raise lease=",
+            *(seconds, ", ".join(map(repr, sorted(nodes)[:20])) or "none"),
         )
+        self._missed = 0
+
+    def _loop_responds(self) -> bool:
+        """If it has not for long, give up the runs, and renew nothing until it does again."""
+        self._missed += 1
+        self._loop.call_soon_threadsafe(setattr, self, "_missed", 0)
+        missed, most = self._missed, math.ceil(self._patience / (self._options.lease / 8))
+        if missed == most:
+            frame = sys._current_frames().get(self._loop_thread)
+            log.error(
+                "the worker's event loop has been blocked for %.0f s, so it gives up its runs. An "
+                "async node must not block; the loop is at:\n%s",
+                *(self._patience, "".join(traceback.format_stack(frame, 8)) if frame else "?"),
+            )
+            self._renew(list(self._held.copy()), 0)
+        return missed < most
+
+    def _renew(self, runs: list[HeldRun], lease: float | None = None) -> None:
+        for start in range(0, len(runs) or 1, MOST_ITEMS):
+            self._renew_some(
+                runs[start : start + MOST_ITEMS], self._options.lease if lease is None else lease
+            )
+
+    def _renew_some(self, runs: list[HeldRun], lease: float) -> None:
+        identity, expires = self._identity, time.monotonic() + lease
+        arguments = self._worker, round(lease * SECOND), dumps([held.keys() for held in runs])
+        query = call("renew_claims", identity.epoch, identity.timeline, *arguments)
         for number, renewed in self._transport.reply_to(query):
             held = runs[number - 1]
             if renewed:

@@ -118,6 +118,10 @@ def terminate(
     command = Terminate(**_signed(reason, actor, expected_revision))
     try:
         return (yield from self._command(lambda *_: command))
+    except errors.NewerFormat:
+        raise
+    except errors.DecodeError:
+        return (yield from self._store.terminate_damaged(self.scope, self.id, command))
     except AlreadyTerminal:
         failure = (yield from self._load()).run.failure
         if failure and was_terminated(failure):

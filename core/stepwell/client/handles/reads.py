@@ -106,7 +106,9 @@ def descendants(
     if not run.awaits_children:
         return []
     ids = yield from self._store.descendants(run, which, limit)
-    return [found for found in (yield from self._store.load(self.scope, ids)) if found]
+    return [
+        found for found in (yield from self._store.load(self.scope, ids, readable=True)) if found
+    ]
 
 
 def history(

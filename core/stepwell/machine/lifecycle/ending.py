@@ -26,11 +26,16 @@ def stop(draft: Draft, order: Stop) -> None:
     failure = Failure(how, f"it was {how}" + (f": {order.reason}" if order.reason else ""))
     if order.at_once:
         for wait in run.all_waits():
-            stop_children(draft, wait, Stop("its parent was terminated", order.actor, at_once=True))
+            stop_children(draft, wait, stop_for_children(order.actor))
         draft.emit(e.Terminated(failure, order.reason, order.actor))
     elif not run.closing:
         _cancel_children(draft, "its parent was cancelled")
         draft.emit(e.Cancelled(failure, order.reason, order.actor))
+
+
+def stop_for_children(actor: str | None) -> Stop:
+    """What the children of a terminated run are sent."""
+    return Stop("its parent was terminated", actor, at_once=True)
 
 
 def was_stopped(failure: Failure) -> bool:

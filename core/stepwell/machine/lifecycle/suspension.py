@@ -1,5 +1,7 @@
 """Suspends runs and lets them go on. A suspended run takes messages, but starts no node."""
 
+from collections.abc import Sequence
+
 from stepwell.errors import DefinitionMismatch, Failure, NothingToResolve, UnresolvedEffect
 from stepwell.machine.draft import Draft
 from stepwell.machine.lifecycle.adoption import can_serve
@@ -45,7 +47,12 @@ def _suspend_for(draft: Draft, visit: Visit) -> None:
 
 
 def stuck_visit(run: Run, node: str | None) -> Visit:
-    stuck = [visit for visit in run.visits.values() if visit.stuck and node in (None, visit.node)]
+    lost = run.suspension("history_lost")
+    stuck = [
+        visit
+        for visit in run.visits.values()
+        if (visit.stuck or (lost and lost.node == visit.node)) and node in (None, visit.node)
+    ]
     if not stuck:
         which = "no node" if node is None else f"no node {node!r}"
         raise NothingToResolve(
@@ -68,7 +75,9 @@ def resolve(draft: Draft, command: Resolve) -> None:
     draft.emit(e.Resolved(visit.node, command.result, command.reason, command.actor, is_undo))
     if command.result and visit.undoes is not None:
         draft.emit(e.Undone(visit.node, visit.undoes))
-    if other := next((other for other in draft.run.visits.values() if other.stuck), None):
+    if not visit.stuck:
+        draft.emit(e.Released(("history_lost",), command.reason, command.actor))
+    elif other := next((other for other in draft.run.visits.values() if other.stuck), None):
         _suspend_for(draft, other)
     else:
         draft.emit(e.Released((_code(visit),), command.reason, command.actor))
@@ -93,3 +102,12 @@ def release(draft: Draft, command: Release) -> None:
         draft.emit(e.Resolved(undo.node, None, command.reason, command.actor, is_undo=True))
     if codes:
         draft.emit(e.Released(codes, command.reason, command.actor))
+
+
+def clears_lost_history(events: Sequence[e.Event]) -> bool:
+    """Whether an operator has said that the run's next once-effect did not happen in lost history.
+
+    Then no later one did. If it did happen, and is given its result, the next is in doubt too.
+    """
+    lifted = any(type(event) is e.Released and "history_lost" in event.codes for event in events)
+    return lifted and not any(type(event) is e.Resolved and event.result for event in events)

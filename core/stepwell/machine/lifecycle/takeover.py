@@ -53,7 +53,10 @@ def take_over(draft: Draft, advance: Advance) -> None:
     if crashed and lost:
         draft.emit(e.Crashed(advance.holder, interrupted))
         if run.crashes >= SUSPEND_AFTER:
-            reason = f"its worker died {run.crashes} times in a row, also when it ran alone"
+            reason = (
+                f"its worker died, or stood still for a whole lease, {run.crashes} times in a row, "
+                "also when it ran alone"
+            )
             suspend(draft, "worker_crashes", reason, node=lost[0])
     elif interrupted or (lost and run.isolated):
         draft.emit(e.Abandoned(interrupted))
@@ -67,5 +70,10 @@ def issue_permits(draft: Draft, advance: Advance) -> None:
             return
         draft.emit(e.Isolated())
     for visit in due(run, draft.now):
-        if needs_permit(draft.graph, visit):
-            draft.emit(e.Permitted(visit.node, advance.holder))
+        if not needs_permit(draft.graph, visit):
+            continue
+        if advance.history_lost:
+            reason = f"node {visit.node!r} may have had its effect in history that a failover lost"
+            suspend(draft, "history_lost", reason, node=visit.node)
+            return
+        draft.emit(e.Permitted(visit.node, advance.holder))

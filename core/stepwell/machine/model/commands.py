@@ -86,6 +86,10 @@ class Advance:
     """The holder runs nothing else."""
     mismatch: str | None = None
     """Why the holder's code cannot serve the run, if it cannot."""
+    history_lost: bool = False
+    """A failover may have lost permits of this run, so it must not be given any."""
+    closed_streams: Collection[str] = ()
+    """Named streams that are known to take no more items."""
 
 
 @attrs.define

@@ -25,6 +25,8 @@ SuspensionCode: TypeAlias = Literal[
     "worker_crashes",
     "effect_unknown",
     "undo_failed",
+    "history_lost",
+    "damaged",
 ]
 """Why a run is suspended. Several can apply at once."""
 
@@ -35,6 +37,8 @@ SUSPEND_AFTER = 4
 """Crashes in a row under one superstep."""
 LONG_AFTER = 100
 """Supersteps without a wait."""
+_BIRTHS = 2**26
+"""More than the children of one wait."""
 
 
 @attrs.frozen
@@ -208,7 +212,11 @@ class Parent:
     @property
     def birth(self) -> int:
         """Orders a parent's children."""
-        return self.visit * 2**26 + self.index
+        return self.visit * _BIRTHS + self.index
+
+    @classmethod
+    def of_birth(cls, ancestors: tuple[str, ...], birth: int) -> "Parent":
+        return cls(ancestors, birth // _BIRTHS, birth % _BIRTHS)
 
 
 @attrs.frozen
