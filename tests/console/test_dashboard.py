@@ -189,6 +189,17 @@ def test_a_resolution_must_be_clear_and_for_the_suspension_that_was_shown(visit,
     assert web.post("resolve", data=sent).status_code == 409
 
 
+def test_a_damaged_run_is_named_and_hides_no_other(visit, client, db):
+    for id in ("damaged", "whole"):
+        run = client.start(flows.order, Order(), id=id)
+        parked(run)
+        run.suspend("for a look")
+    db.sql("update moments set events = '[7]' where run_id = 'damaged' and revision = 2")
+    page = visit().get("attention").text
+    assert re.search(r">damaged</a> of order cannot be read", page)
+    assert re.search(r">whole</a> of order is suspended", page)
+
+
 def test_the_timeline_pages_through_every_moment_that_is_left(visit, client, db):
     def revisions():
         found, address = [], "/ops/run?id=1"

@@ -2,11 +2,14 @@
 
 import json
 import xml.etree.ElementTree
+from typing import get_args
 
 import pytest
 import typer
 
+from stepwell.machine.model.run import SuspensionCode
 from stepwell_console.cli import app
+from stepwell_console.words import REMEDIES
 from stepwell_postgres import Client
 from stepwell_postgres.errors import AccessDenied
 from tests.console import flows
@@ -95,7 +98,20 @@ def test_a_scope_is_disabled_and_an_epoch_rotated(stepwell, db):
     epoch = stepwell("epoch", "rotate", "--yes", "--json").json["epoch"]
     assert stepwell("status", "--min-workers", 0, "--json").json["epoch"] == epoch
     assert stepwell("show", "1", "--json").json["suspension"]["code"] == "epoch_rotated"
+    assert stepwell("epoch", "release", "--failover", "--yes", "--json").json == {"released": 0}
     assert stepwell("epoch", "release", "--yes", "--json").json == {"released": 1}
+    assert stepwell("epoch", "keep", "--yes", "--json").json == {"changed": False}
+
+
+def test_a_damaged_run_is_terminated(stepwell, db):
+    db.client().start(flows.order, Order(), id="1")
+    db.sql("update moments set events = '[7]'")
+    assert "damaged" in stepwell("show", "1").complaint(1)
+    assert stepwell("terminate", "1", "--yes", "--json").json["changed"]
+
+
+def test_every_cause_of_a_suspension_has_a_remedy():
+    assert set(REMEDIES) == set(get_args(SuspensionCode))
 
 
 def test_a_role_is_granted_and_revoked(offline, secured, roles):

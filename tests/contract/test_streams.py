@@ -9,7 +9,7 @@ import pytest
 from stepwell import START, Call, Flow, Retry, Sleep, Wait, activity, errors, events
 from tests.support.flows import State, boom, failure, line
 from tests.support.receiving import receive, values
-from tests.support.waiting import parked
+from tests.support.waiting import parked, until
 
 
 @attrs.frozen

@@ -26,9 +26,7 @@ def test_after_an_outage_the_first_worker_back_leaves_its_peers_their_runs(db):
         proxy.go_down()
     may_return.set()
     # As an outage longer than the lease leaves them.
-    db.sql(
-        "update workers set renewed_at = now() - interval '9 s', expires_at = now() - interval '5 s'"
-    )
+    db.sql("update workers set (renewed_at, expires_at) = (now() - '9 s'::interval, now())")
     db.sql("update runs set wake_at = now()")
     early.refusing = False
     assert result(client.start(quick, 1)) == 1
@@ -69,7 +67,7 @@ def test_a_worker_whose_loop_is_blocked_says_where_and_gives_its_runs_up(db, cap
 
 def test_a_node_that_holds_the_gil_past_the_lease_is_named(db, caplog):
     flow = line(
-        lambda state: ctypes.PyDLL(None).usleep(900_000) and None,
+        lambda state: ctypes.PyDLL(None).usleep(900_000) or None,
         lambda state: until(lambda: "GIL" in caplog.text) and None,
     )
     db.serve([flow], lease=0.4)

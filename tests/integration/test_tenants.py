@@ -160,8 +160,8 @@ MESSAGE = "insert into inbox (scope, run_id, at, woken, size, kind, content) val
         "update tickets set due_at = '-infinity', since = now()",
         "update runs set wake_at = '-infinity', created_at = 'infinity'",
         "insert into moments values ('acme', 'r', 2, now(), 0, 1, '[]')",
-        "insert into flows (fingerprint, name, document, settings) "
-        "values (encode(sha256('{}'), 'hex'), 'flow', '{}', '{}');"
+        "insert into flows (fingerprint, name, document, settings, scope) "
+        "values (encode(sha256('{}'), 'hex'), 'flow', '{}', '{}', 'acme');"
         "update runs set fingerprint = encode(sha256('{}'), 'hex')",
     ],
 )

@@ -29,6 +29,12 @@ REMEDIES = {
         "Mend the node that kills its worker and release it, or terminate it."
     ),
     "epoch_rotated": Remedy("The store was restored. Release it if it can repeat no effect."),
+    "history_lost": Remedy(
+        "A failover may have lost the record of its effect. Find out whether the effect happened, "
+        "and resolve it.",
+        "resolve",
+    ),
+    "damaged": Remedy("Mend its rows and release it, or terminate it."),
     "scope_disabled": Remedy("Enable its scope, and then release it."),
 }
 """For each cause of a suspension."""

@@ -10,7 +10,7 @@ import attrs
 from starlette.responses import Response
 
 from stepwell import Description, Handle, HistoryEntry, RunSummary, events
-from stepwell.errors import Compacted, InvalidArgument, RunNotFound, StreamClosed
+from stepwell.errors import Compacted, DecodeError, InvalidArgument, RunNotFound, StreamClosed
 from stepwell_console import words
 from stepwell_console.dashboard.drawing import draw
 from stepwell_console.dashboard.viewer import Viewer
@@ -125,8 +125,10 @@ def attention(viewer: Viewer) -> Response:
     found = _each(viewer, asking, lambda handle: handle.questions(descendants=0))
     questions = [question for several in found for question in several]
     described: list[Description[Any]] = list(_each(viewer, held, lambda handle: handle.describe()))
+    readable = {found.id for found in described}
     return viewer.page(
         "attention",
+        unreadable=[summary for summary in held if summary.id not in readable],
         questions=questions,
         flows=flows,
         held=[found for found in described if found.suspension],
@@ -141,7 +143,7 @@ def _each(
     viewer: Viewer, summaries: list[RunSummary], read: Callable[[Handle[Any, Any]], Any]
 ) -> Iterator[Any]:
     for summary in summaries:
-        with contextlib.suppress(RunNotFound):  # It may have been pruned since.
+        with contextlib.suppress(RunNotFound, DecodeError):  # It was pruned since, or is damaged.
             yield read(viewer.client.run(summary.flow, summary.id))
 
 
