@@ -10,6 +10,7 @@ import itertools
 import logging
 import random
 import signal
+import socket
 import statistics
 import sys
 import tempfile
@@ -22,23 +23,26 @@ import psutil
 
 from stepwell import errors
 from stepwell_postgres.errors import DatabaseUnavailable
-from stepwell_postgres.local.server import Server
 from tests.chaos import flows
+from tests.chaos.readers import feed_reader, stream_reader
+from tests.support.cluster import Cluster
 from tests.support.database import Database
 from tests.support.processes import Ledger, spawn_worker
-from tests.support.proxy import Proxy
 from tests.support.waiting import until
 
 LEASE = 2
-FAULTS = ["kill", "cut", "stop", "restart", "kill", "cut"]
+FAULTS = ["kill", "cut", "stop", "restart", "silence", "lose", "kill", "outage", "cut", "promote"]
 MOST_GROWTH = 1.15
 
 
 class Storm:
-    def __init__(self, db, server, ledger, seed):
-        self.db, self.server, self.ledger, self.random = db, server, ledger, random.Random(seed)
-        self.proxy = db.enter_context(Proxy(db.url))
+    def __init__(self, db, cluster, ledger, seed):
+        self.db, self.cluster, self.ledger, self.random = db, cluster, ledger, random.Random(seed)
+        self.proxy = cluster.front()
         self.client = db.client(self.proxy.url, patience=1)
+        self.news = self.client.stream("news")
+        self.readers = {"feed": feed_reader(self.client), "stream": stream_reader(self.news)}
+        self.begun, self.unfinished = [], set()
         self.log = db.enter_context((ledger.directory / "workers.log").open("w"))
         self.workers = [self.spawn() for _ in range(3)]
         until(lambda: db.value("select count(*) from workers") == 3, "the workers to open")
@@ -49,27 +53,75 @@ class Storm:
         return spawn_worker(self.db, flows.__name__, self.ledger, self.proxy.url, **options)
 
     def rage(self, pause):
-        """The first worker is never killed, so that a leak in it would show."""
-        for fault in itertools.cycle(FAULTS):
-            if self.calm.wait(self.random.uniform(0, 2 * pause)):
+        """Each fault comes at least once."""
+        for n, fault in enumerate(itertools.cycle(FAULTS)):
+            if self.calm.wait(self.random.uniform(0, 2 * pause)) and n >= len(FAULTS):
                 return
             self.counts[fault] += 1
-            if fault == "kill":
-                self.workers[self.random.choice([1, 2])].kill()
-            elif fault == "stop":
-                worker = self.random.choice(self.workers)
-                worker.send_signal(signal.SIGSTOP)
-                time.sleep(self.random.uniform(0.5, 1.5) * LEASE)
-                worker.send_signal(signal.SIGCONT)
-            elif fault == "cut":
-                for link in list(self.proxy.links):
-                    # Some at once, and some when the next reply comes.
-                    link.doomed = True
-                    self.random.random() < 0.5 and link.cut()
-            else:
-                self.server.stop("immediate")
-                self.server.start()
+            getattr(self, fault)()
             self.replace_the_dead()
+
+    def kill(self):
+        """The first worker is never killed, so that a leak in it would show."""
+        self.workers[self.random.choice([1, 2])].kill()
+
+    def stop(self):
+        worker = self.random.choice(self.workers)
+        worker.send_signal(signal.SIGSTOP)
+        time.sleep(self.random.uniform(0.5, 1.5) * LEASE)
+        worker.send_signal(signal.SIGCONT)
+
+    def cut(self):
+        for link in list(self.proxy.links):
+            # Some at once, and some when the next reply comes.
+            link.doomed = True
+            self.random.random() < 0.5 and link.cut()
+
+    def silence(self):
+        """The server hears of it in the end, as it would from TCP's keepalive."""
+        links = [link for link in list(self.proxy.links) if self.random.random() < 0.5]
+        for link in links:
+            link.silent = True
+        time.sleep(LEASE)
+        for link in links:
+            with contextlib.suppress(OSError):
+                link.server.shutdown(socket.SHUT_WR)
+
+    def restart(self):
+        self.cluster.primary.stop("immediate")
+        self.cluster.primary.start()
+
+    def outage(self):
+        self.proxy.go_down()
+        time.sleep(self.random.uniform(1.1, 1.5) * LEASE)
+        self.proxy.refusing = False
+
+    def promote(self):
+        self.cluster.add_standby(synchronous=True)
+        self.fail_over()
+
+    def lose(self):
+        """Promote a standby that lags. The callers then repeat what may have been lost."""
+        self.cluster.add_standby(synchronous=False)
+        since, numbers = len(self.begun), set(self.unfinished)
+        self.cluster.lag()
+        time.sleep(self.random.uniform(0.2, 2))
+        self.fail_over()
+        for number in numbers | set(self.begun[since:]):
+            self.counts["starts repeated"] += self.begin(number)
+
+    def fail_over(self):
+        """A worker that dies before it has reported takes with it all trace of a lost run."""
+        self.cluster.fail_over()
+        awaited = (
+            "select count(*) from workers where awaited_since is not null and expires_at > now()"
+        )
+        until(
+            lambda: (
+                self.db.value("select timeline = server_timeline() from store")
+                and not self.db.value(awaited)
+            )
+        )
 
     def replace_the_dead(self):
         """One that opens during an outage gives up, as it would on a wrong URL."""
@@ -86,12 +138,18 @@ class Storm:
                 self.counts["calls repeated"] += 1
 
     def begin(self, number):
+        """Returns whether the run is new."""
         flow = flows.KINDS[number % 4]
         run = self.persist(lambda: self.client.start(flow, flows.Job(number), id=str(number)))
         self.ledger.record("started", number)
         for n in (1, 2, 3) if flow is flows.signalled else ():
-            self.persist(lambda n=n: run.signal(flows.add, [n], id=str(n)))
+            # After a failover has lost the start, `lose` sends these again.
+            with contextlib.suppress(errors.RunNotFound):
+                self.persist(lambda n=n: run.signal(flows.add, [n], id=str(n)))
             self.ledger.record("signalled", number, n)
+        if flow is flows.chain:
+            self.persist(lambda: self.news.publish(number, id=str(number)))
+        return run.created
 
     def operate(self):
         """Do what a person on call would. An effect that has not shown yet may still be coming."""
@@ -100,7 +158,7 @@ class Storm:
             run = self.client.run(found.flow, found.id)
             seen = run.describe()
             code = seen.suspension.code
-            if code != "effect_unknown":
+            if code not in ("effect_unknown", "history_lost"):
                 run.release()
             elif seen.state in charged:
                 run.resolve(result=1)
@@ -113,7 +171,10 @@ class Storm:
 
         def paced(number):
             time.sleep(max(began + seconds * number / total - time.monotonic(), 0))
+            self.unfinished.add(number)
+            self.begun.append(number)
             self.begin(number)
+            self.unfinished.remove(number)
             if number % max(total // 100, 1) == 0:
                 self.memory.append(psutil.Process(self.workers[0].pid).memory_info().rss / 2**20)
 
@@ -137,7 +198,7 @@ class Storm:
 
     def broken_promises(self):
         db, client, ledger = self.db, self.db.client(), self.ledger
-        started = [int(number) for (number,) in ledger.entries("started")]
+        started = {int(number) for (number,) in ledger.entries("started")}
         broken = collections.Counter()
         broken["runs stuck"] = db.value("select count(*) from runs where ended_at is null")
         broken["gaps or doubles in a history"] = db.value(
@@ -162,10 +223,21 @@ class Storm:
         broken["once-effects repeated or missed"] = sum(charges[number] != 1 for number in sagas)
         refunded = {int(number) for (number,) in ledger.entries("refunded")}
         broken["wrong refunds"] = len(refunded ^ set(filter(flows.is_refunded, started)))
+        published = collections.Counter(
+            value for (value,) in db.sql("select value from stream_items")
+        )
+        broken["items lost or doubled"] = sum(published[n] != 1 for n in started if n % 4 == 0)
+        for name, reader in self.readers.items():
+            skipped, lost = reader.compare(db)
+            broken[f"skipped in the {name}"] = skipped
+            self.counts[f"lost from the {name}"] = lost
+        stream = self.readers["stream"]
+        broken["losses not told"] = int(self.counts["lost from the stream"] and not stream.told)
+        self.counts["losses told"] = stream.told
         broken["deaths of the first worker"] = int(self.workers[0].poll() is not None)
         early, late = self.megabytes()
         broken["growth of memory"] = int(late > MOST_GROWTH * early)
-        self.counts.update(runs=len(started), signals=len(ledger.entries("signalled")))
+        self.counts.update(runs=len(started), signals=sum(map(len, sent.values())))
         self.counts["moments"] = db.value("select count(*) from moments")
         return +broken
 
@@ -177,17 +249,12 @@ class Storm:
 
 def storm(directory, total, seconds, pause, seed):
     """Returns the broken promises, and the counts of what happened."""
-    server = Server(directory / "server")
-    server.start()
-    try:
-        with Database(server.url) as db:
-            raging = Storm(db, server, Ledger(directory), seed)
-            raging.run(total, seconds, pause)
-            broken = raging.broken_promises()
-            early, late = raging.megabytes()
-            return broken, {**raging.counts, "MB early": round(early), "MB late": round(late)}
-    finally:
-        server.stop("immediate")
+    with Cluster(directory) as cluster, Database(cluster.url) as db:
+        raging = Storm(db, cluster, Ledger(directory), seed)
+        raging.run(total, seconds, pause)
+        broken = raging.broken_promises()
+        early, late = raging.megabytes()
+        return broken, {**raging.counts, "MB early": round(early), "MB late": round(late)}
 
 
 def main():
@@ -203,7 +270,7 @@ def main():
             Path(directory), options.runs, options.seconds, options.pause, options.seed
         )
     for name, count in {"seed": options.seed, **counts}.items():
-        print(f"{name:20}{count:>10,}")
+        print(f"{name:22}{count:>10,}")
     print("broken promises:", dict(broken) or "none")
     sys.exit(bool(broken))
 
