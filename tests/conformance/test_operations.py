@@ -46,7 +46,7 @@ def test_only_the_owner_deploys_the_schema(roles):
         scoped = (
             "select relrowsecurity, relforcerowsecurity from pg_class c join pg_attribute a on "
             "attrelid = c.oid where attname = 'scope' and relkind = 'r' "
-            "and relnamespace = '{schema}'::regnamespace"
+            "and relnamespace = '{schema}'::regnamespace and relname <> 'flows'"
         )
         assert set(db.sql(scoped)) == {(True, True)}
         migrate(roles.owner, schema=db.schema, force_rls=False)

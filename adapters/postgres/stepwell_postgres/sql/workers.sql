@@ -40,7 +40,7 @@ begin
                 when me.renewed_at < clock_timestamp() - p_lease / 2 then clock_timestamp()
                 else me.returned_at
             end) back
-        where me.id = p_worker and other.id <> p_worker and other.renewed_at < back
+        where me.id = p_worker and other.id <> p_worker
             and clock_timestamp() < back + (other.expires_at - other.renewed_at)
     );
 end $$;

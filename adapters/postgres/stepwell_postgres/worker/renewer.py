@@ -41,16 +41,15 @@ class Renewer:
         """How many calls in a row the event loop has not answered."""
         self._patience = max(2 * options.lease, _LEAST_PATIENCE)
         threading.Thread(target=self._serve, name="stepwell-leases", daemon=True).start()
+        threading.Thread(target=self._watch_for_pauses, name="stepwell-pauses", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
 
     def _serve(self) -> None:
-        lease, last = self._options.lease, time.monotonic()
+        lease = self._options.lease
         while not self._closed.wait(lease / 8):
             try:
-                if (paused := time.monotonic() - last) > lease:
-                    self._report_pause(paused)
                 # The event loop meets the same errors, and reports them.
                 with contextlib.suppress(StepwellError):
                     if self._loop_responds():
@@ -61,8 +60,15 @@ class Renewer:
             except Exception:
                 if not self._closed.is_set():
                     log.exception("leases could not be renewed")
-            last = time.monotonic()
         self._transport.close()
+
+    def _watch_for_pauses(self) -> None:
+        """It has a thread of its own, so that a slow renewal does not look like a pause."""
+        lease, last = self._options.lease, time.monotonic()
+        while not self._closed.wait(lease / 8):
+            if (paused := time.monotonic() - last) > lease:
+                self._report_pause(paused)
+            last += paused
 
     def _report_pause(self, seconds: float) -> None:
         """Not even this thread could run, so a node held the GIL or the process was stopped."""

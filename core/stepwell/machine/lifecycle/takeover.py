@@ -55,7 +55,7 @@ def take_over(draft: Draft, advance: Advance) -> None:
         if run.crashes >= SUSPEND_AFTER:
             reason = (
                 f"its worker died, or stood still for a whole lease, {run.crashes} times in a row, "
-                "also when it ran alone"
+                "also when it ran alone. If the worker lived, its log says that a node held the GIL"
             )
             suspend(draft, "worker_crashes", reason, node=lost[0])
     elif interrupted or (lost and run.isolated):
