@@ -15,7 +15,7 @@ from tests.support.waiting import until
 
 
 @contextlib.contextmanager
-def pgbouncer(server_url, connections):
+def pgbouncer(server_url, connections, **settings):
     program = shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")
     if program is None:
         pytest.skip("PgBouncer is not installed")
@@ -33,6 +33,7 @@ def pgbouncer(server_url, connections):
             f"[databases]\ntest = {server}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
             f"listen_port = {port}\nunix_socket_dir =\nauth_type = md5\nauth_file = users\n"
             f"pool_mode = transaction\ndefault_pool_size = {connections}\nmax_client_conn = 500\n"
+            + "".join(f"{name} = {value}\n" for name, value in settings.items())
         )
         user = "nobody" if os.geteuid() == 0 else None
         if user:

@@ -23,10 +23,12 @@ class Proxy:
         target = conninfo_to_dict(url)
         self._target = target.get("host", "127.0.0.1"), int(target.get("port", 5432))
         self._socket = socket.create_server(("127.0.0.1", 0))
-        port = self._socket.getsockname()[1]
-        self.url = make_conninfo(url, host="127.0.0.1", port=port, sslmode="disable")
+        self.port = self._socket.getsockname()[1]
+        self.url = make_conninfo(url, host="127.0.0.1", port=self.port, sslmode="disable")
         self.links = []
         self.refusing = False
+        self.silence_at = None
+        """Called with what a client sends. If true, the link is black-holed from there on."""
         self.lose_reply_to = None
         """Called with what a client sends. If true, the server gets it and its reply is lost."""
         self.swallow = None
@@ -47,6 +49,12 @@ class Proxy:
         self.refusing = True
         for link in list(self.links):
             link.cut()
+
+    def black_hole(self, *, new_links_too=False):
+        for link in list(self.links):
+            link.silent = True
+        if new_links_too:
+            self.silence_at = lambda data: True
 
     def listeners(self):
         return [link for link in self.links if link.listens and not link.silent]
@@ -73,6 +81,7 @@ class Proxy:
             while data := source.recv(65536):
                 if source is link.client:
                     link.listens |= b'listen "' in data
+                    link.silent |= bool(self.silence_at and self.silence_at(data))
                     link.doomed |= bool(self.lose_reply_to and self.lose_reply_to(data))
                     lost = self.swallow and self.swallow(data)
                 else:
@@ -82,6 +91,9 @@ class Proxy:
                     break
                 if not link.silent:
                     sink.sendall(data)
+        if link.silent and source is link.client:
+            source.close()  # The server does not hear of that either.
+            return
         link.cut()
         source.close()
         with contextlib.suppress(ValueError):

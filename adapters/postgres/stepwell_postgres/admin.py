@@ -17,7 +17,7 @@ from stepwell.times import Duration, seconds, to_datetime
 from stepwell_postgres.store import hints
 from stepwell_postgres.store.identity import Identity, StoreOptions, identify
 from stepwell_postgres.store.retention import Pruned, Pruning, Retention
-from stepwell_postgres.transport.address import DEFAULT_SCHEMA, Address, check_identifier
+from stepwell_postgres.transport.address import DEFAULT_SCHEMA, Address, Url, check_identifier
 from stepwell_postgres.transport.pools import Transport
 from stepwell_postgres.transport.requests import MOST_ITEMS, Query, Transaction, call, perform
 
@@ -56,7 +56,7 @@ class Admin:
 
     def __init__(
         self,
-        url: str,
+        url: Url,
         *,
         schema: str = DEFAULT_SCHEMA,
         options: StoreOptions | None = None,

@@ -12,9 +12,10 @@ from stepwell.limits import check_count
 from stepwell.times import Duration, seconds
 from stepwell_postgres.store.identity import StoreOptions, identify
 from stepwell_postgres.store.runs import PostgresStore
-from stepwell_postgres.transport.address import DEFAULT_SCHEMA, Address, to_conninfo
+from stepwell_postgres.transport.address import DEFAULT_SCHEMA, Address, Url
 from stepwell_postgres.transport.batching import Batcher
 from stepwell_postgres.transport.caller_transaction import join, join_async
+from stepwell_postgres.transport.forks import PerProcess
 from stepwell_postgres.transport.loop_thread import LoopThread
 from stepwell_postgres.transport.pools import AsyncTransport, Transport
 from stepwell_postgres.transport.requests import Batch, InTransaction, Watch, perform, perform_async
@@ -23,14 +24,44 @@ from stepwell_postgres.transport.watcher import Watcher
 T = TypeVar("T")
 
 
+class _AsyncParts:
+    """What a session has on an event loop, in one process."""
+
+    def __init__(self, address: Address, connections: int, patience: float) -> None:
+        self.transport = AsyncTransport(address, connections, patience)
+        self.batcher = Batcher(self.transport)
+        self.opening = asyncio.Lock()
+        self.loop: asyncio.AbstractEventLoop | None = None
+        self.watcher: Watcher | None = None
+
+    async def close(self) -> None:
+        await self.transport.close()
+        if watcher := self.watcher:
+            self.watcher = None
+            await watcher.close()
+
+
+class _Background:
+    """The thread on which a blocking session waits, in one process."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.thread: LoopThread | None = None
+
+
 class _Session:
-    """What a client shares with its `scoped` copies."""
+    """What a client shares with its `scoped` copies.
+
+    A forked child shares only what is known of the store, and so stays at its parent's epoch.
+    """
+
+    _parts: PerProcess[_AsyncParts]
 
     def __init__(
         self,
         address: Address,
         options: StoreOptions | None,
-        listen: str,
+        listen: Address,
         connections: int,
         poll: float,
         patience: float,
@@ -40,7 +71,6 @@ class _Session:
         self.connections, self.poll, self.patience = connections, poll, patience
         self.store = PostgresStore(telemetry)
         self.opened = self.closed = False
-        self.watcher: Watcher | None = None
 
     def run(self, op: Op[Any]) -> Any:
         raise NotImplementedError
@@ -49,28 +79,28 @@ class _Session:
         if self.closed:
             raise InvalidArgument("this client has been closed; make a new one")
 
-    def watcher_on(self, transport: AsyncTransport) -> Watcher:
-        self.check_not_closed()
-        if self.watcher is None:
-            self.watcher = Watcher(transport, self.listen, self.store.identity.channel, self.poll)
-        return self.watcher
+    @property
+    def watcher(self) -> Watcher | None:
+        return self._parts.get().watcher
 
-    async def close_async(self, transport: AsyncTransport) -> None:
-        await transport.close()
-        if watcher := self.watcher:
-            self.watcher = None
-            await watcher.close()
+    async def watch(self, request: Watch) -> Any:
+        self.check_not_closed()
+        parts = self._parts.get()
+        if parts.watcher is None:
+            channel = self.store.identity.channel
+            parts.watcher = Watcher(parts.transport, self.listen, channel, self.poll)
+        return await parts.watcher.watch(request)
 
 
 class _BlockingSession(_Session):
     def __init__(self, *options: Any) -> None:
         super().__init__(*options)
         self._transport = Transport(self.address, self.connections, self.patience)
-        self._lock = threading.Lock()
-        self._background: tuple[LoopThread, AsyncTransport] | None = None
+        self._parts = PerProcess(lambda: _AsyncParts(self.address, 1, self.patience))
+        self._background = PerProcess(_Background)
 
     def open(self) -> None:
-        with self._lock:
+        with self._background.get().lock:
             self.check_not_closed()
             if not self.opened:
                 self.store.identity = self._transport.first_contact(
@@ -79,13 +109,13 @@ class _BlockingSession(_Session):
                 self.opened = True
 
     def close(self) -> None:
-        with self._lock:
+        background = self._background.get()
+        with background.lock:
             self.closed, self.opened = True, False
-            background, self._background = self._background, None
+            thread, background.thread = background.thread, None
         self._transport.close()
-        if background:
-            thread, transport = background
-            thread.submit(self.close_async(transport)).result()
+        if thread:
+            thread.submit(self._parts.get().close()).result()
             thread.close()
 
     def run(self, op: Op[T]) -> T:
@@ -103,57 +133,52 @@ class _BlockingSession(_Session):
             return ready[0]
         if request.timeout == 0:
             raise TimeoutError
-        with self._lock:
+        background = self._background.get()
+        with background.lock:
             self.check_not_closed()
-            if self._background is None:
-                transport = AsyncTransport(self.address, 1, self.patience)
-                self._background = LoopThread("stepwell-watcher"), transport
-            thread, transport = self._background
-            watching = thread.submit(self._watch(transport, request))
+            if background.thread is None:
+                background.thread = LoopThread("stepwell-watcher")
+            watching = background.thread.submit(self.watch(request))
         try:
             return watching.result()
         finally:
             watching.cancel()
 
-    async def _watch(self, transport: AsyncTransport, request: Watch) -> Any:
-        return await self.watcher_on(transport).watch(request)
-
 
 class _AsyncSession(_Session):
     def __init__(self, *options: Any) -> None:
         super().__init__(*options)
-        self._transport = AsyncTransport(self.address, self.connections, self.patience)
-        self._batcher = Batcher(self._transport)
-        self._lock = asyncio.Lock()
-        self._loop: asyncio.AbstractEventLoop | None = None
+        self._parts = PerProcess(lambda: _AsyncParts(self.address, self.connections, self.patience))
 
     async def open(self) -> None:
-        if self._loop not in (None, asyncio.get_running_loop()):
+        parts = self._parts.get()
+        if parts.loop not in (None, asyncio.get_running_loop()):
             raise InvalidArgument("an AsyncClient serves only the event loop that opened it")
-        async with self._lock:
+        async with parts.opening:
             self.check_not_closed()
             if not self.opened:
                 op = identify(self.address.schema, self.options)
-                self.store.identity = await self._transport.first_contact(op)
-                self.opened, self._loop = True, asyncio.get_running_loop()
+                self.store.identity = await parts.transport.first_contact(op)
+            self.opened, parts.loop = True, asyncio.get_running_loop()
 
     async def close(self) -> None:
         self.closed, self.opened = True, False
-        await self.close_async(self._transport)
+        await self._parts.get().close()
 
     async def run(self, op: Op[T]) -> T:
-        if not self.opened or self._loop is not asyncio.get_running_loop():
+        parts = self._parts.get()
+        if not self.opened or parts.loop is not asyncio.get_running_loop():
             await self.open()
-        return await perform_async(op, self._reply_to)
+        return await perform_async(op, lambda request: self._reply_to(parts, request))
 
-    def _reply_to(self, request: Any) -> Any:
+    def _reply_to(self, parts: _AsyncParts, request: Any) -> Any:
         if isinstance(request, Batch):
-            return self._batcher.submit(request)
+            return parts.batcher.submit(request)
         if isinstance(request, InTransaction):
             return join_async(self.address, self.patience, request)
         if isinstance(request, Watch):
-            return self.watcher_on(self._transport).watch(request)
-        return self._transport.reply_to(request)
+            return self.watch(request)
+        return parts.transport.reply_to(request)
 
 
 class _PostgresClient(BaseClient):
@@ -162,7 +187,7 @@ class _PostgresClient(BaseClient):
 
     def __init__(
         self,
-        url: str,
+        url: Url,
         *,
         scope: str = DEFAULT_SCOPE,
         schema: str = DEFAULT_SCHEMA,
@@ -170,10 +195,12 @@ class _PostgresClient(BaseClient):
         connections: int = 10,
         poll: Duration = 1.0,
         patience: Duration = 10.0,
-        listen_url: str | None = None,
+        listen_url: Url | None = None,
         telemetry: Telemetry | None = None,
     ) -> None:
-        """Connects on first use, with up to `connections` connections.
+        """Connects on first use, with up to `connections` connections in each process.
+
+        `url` may be a function that returns the URL. It is called for each new connection.
 
         A call keeps trying for `patience` while the database is unavailable. Receivers and waits
         for results share one more connection for hints, to `listen_url` if that is given, and look
@@ -182,7 +209,7 @@ class _PostgresClient(BaseClient):
         self._session = self._session_class(
             Address(url, schema),
             options,
-            to_conninfo(listen_url or url),
+            Address(listen_url or url, schema),
             check_count("connections", connections),
             seconds("poll", poll),
             seconds("patience", patience, zero=True),

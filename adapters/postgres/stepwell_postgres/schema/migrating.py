@@ -15,7 +15,7 @@ from stepwell_postgres.errors import WorkersRunning
 from stepwell_postgres.schema.files import Migration, migrations
 from stepwell_postgres.schema.ledger import Changes, read_pending
 from stepwell_postgres.schema.scripts import LOCK, SHORT_WAITS, script
-from stepwell_postgres.transport.address import CONNECT, DEFAULT_SCHEMA, Address
+from stepwell_postgres.transport.address import CONNECT, DEFAULT_SCHEMA, Address, Url
 from stepwell_postgres.transport.refusals import reaching
 from stepwell_postgres.transport.requests import Query, call, perform
 
@@ -26,7 +26,7 @@ _PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6)
 """Seconds between tries. The last repeats, so a long wait pauses the store 6% of the time."""
 
 
-def pending_migrations(url: str, *, schema: str = DEFAULT_SCHEMA) -> list[str]:
+def pending_migrations(url: Url, *, schema: str = DEFAULT_SCHEMA) -> list[str]:
     """The names of what `migrate` would apply. It changes nothing."""
     address = Address(url, schema)
     with _connected(address) as connection:
@@ -46,7 +46,7 @@ def migration_sql(first: str | None = None, *, schema: str = DEFAULT_SCHEMA) -> 
     return f"begin;\n{LOCK};\n{SHORT_WAITS};\n{script(Address('', schema), changes)}commit;\n"
 
 
-def migrate(url: str, *, schema: str = DEFAULT_SCHEMA, force_rls: bool | None = None) -> list[str]:
+def migrate(url: Url, *, schema: str = DEFAULT_SCHEMA, force_rls: bool | None = None) -> list[str]:
     """Create or upgrade the schema, and return the names of what this applied.
 
     Any number of processes may call it at once, while clients and workers go on. If a dump or a

@@ -1,7 +1,9 @@
 """Where a store is, and how to connect to it."""
 
 import functools
-from typing import Any
+import os
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 import attrs
 import psycopg
@@ -11,7 +13,11 @@ from stepwell.errors import InvalidArgument
 from stepwell.limits import check_id
 from stepwell_postgres import sql
 
+Url: TypeAlias = str | Callable[[], str]
+"""A function is called for each new connection, on any thread, so its password may expire."""
+
 DEFAULT_SCHEMA = "stepwell"
+LONGEST_CONNECT = 10
 APPLICATION = "stepwell"
 """Connections are named by it and their functions' version, so `migrate` sees what is in use."""
 
@@ -21,7 +27,6 @@ CONNECT: dict[str, Any] = {
     "prepare_threshold": None,
 }
 _DEFAULTS: dict[str, Any] = {
-    "connect_timeout": 10,
     # Notice a dead peer in about half a minute, not in hours.
     "keepalives_idle": 15,
     "keepalives_interval": 5,
@@ -34,7 +39,7 @@ _MALFORMED = (
 )
 
 
-def to_conninfo(url: str) -> str:
+def to_conninfo(url: str, connect_timeout: int = LONGEST_CONNECT) -> str:
     # libpq's own messages quote the URL, or the part of a password that it took for a host.
     try:
         given: dict[str, Any] = conninfo_to_dict(url)
@@ -43,8 +48,20 @@ def to_conninfo(url: str) -> str:
     misread = "@" in given.get("host", "")[1:] + given.get("dbname", "")
     if "://" in url and (misread or given.get("port", "").strip("0123456789,")):
         raise InvalidArgument(_MALFORMED)
-    name = {"fallback_application_name": f"{APPLICATION} {sql.version()}"}
-    return make_conninfo("", **(_DEFAULTS | name | given | {"client_encoding": "UTF8"}))
+    ours: dict[str, Any] = {
+        "connect_timeout": connect_timeout,
+        "fallback_application_name": f"{APPLICATION} {sql.version()}",
+    }
+    hosts = given.get("host", os.environ.get("PGHOST", "")) + given.get("hostaddr", "")
+    if "," in hosts and "PGTARGETSESSIONATTRS" not in os.environ:
+        ours["target_session_attrs"] = "read-write"  # libpq would settle for a standby.
+    return make_conninfo("", **(_DEFAULTS | ours | given | {"client_encoding": "UTF8"}))
+
+
+def _check_url(url: Url) -> Url:
+    if not callable(url):
+        to_conninfo(url)
+    return url
 
 
 def check_identifier(what: str, name: str) -> str:
@@ -63,8 +80,32 @@ def _check_schema(schema: str) -> str:
 
 @attrs.frozen
 class Address:
-    conninfo: str = attrs.field(converter=to_conninfo, repr=False)
+    _url: Url = attrs.field(converter=_check_url, repr=False)
     schema: str = attrs.field(converter=_check_schema)
+
+    @property
+    def conninfo(self) -> str:
+        """For one new connection."""
+        return self.resolve(LONGEST_CONNECT)
+
+    def resolve(self, connect_timeout: int) -> str:
+        """A function that fails is like a server that is down: it may work on the next try."""
+        if not callable(self._url):
+            return to_conninfo(self._url, connect_timeout)
+        try:
+            url = self._url()
+        except Exception as error:  # Its message may hold a secret.
+            problem = f"the function that gives its URL raised {type(error).__name__}"
+            raise psycopg.OperationalError(problem) from None
+        try:
+            return to_conninfo(url, connect_timeout)
+        except InvalidArgument as error:
+            raise psycopg.OperationalError(str(error)) from None
+
+    @functools.cached_property
+    def place(self) -> int:
+        """Equal for addresses that are known to lead to the same database."""
+        return id(self._url) if callable(self._url) else hash(self.conninfo)
 
     @functools.cached_property
     def quoted_schema(self) -> str:

@@ -18,6 +18,7 @@ from stepwell.client.ops import Op
 from stepwell.errors import InvalidArgument
 from stepwell_postgres.errors import SchemaMissing
 from stepwell_postgres.transport.address import Address
+from stepwell_postgres.transport.local_hints import Announcement
 from stepwell_postgres.transport.refusals import refusal, unavailable
 from stepwell_postgres.transport.requests import Batch, InTransaction, Query, perform, perform_async
 
@@ -41,7 +42,7 @@ def join(address: Address, patience: float, request: InTransaction) -> Any:
             return perform(query.op(query.items), reply_to)
         # A cursor of our own, whatever factories the caller has set.
         with _translating(address), Cursor(connection, row_factory=tuple_row) as cursor:
-            cursor.execute(address.sql(query.sql).encode(), query.params, prepare=False)
+            cursor.execute(_statement(address, query), query.params, prepare=False)
             return cursor.fetchall() if cursor.description else []
 
     # Only under autocommit: otherwise `transaction()` would commit one that it had to begin.
@@ -58,7 +59,7 @@ async def join_async(address: Address, patience: float, request: InTransaction) 
             return await perform_async(query.op(query.items), reply_to)
         with _translating(address):
             async with AsyncCursor(connection, row_factory=tuple_row) as cursor:
-                await cursor.execute(address.sql(query.sql).encode(), query.params, prepare=False)
+                await cursor.execute(_statement(address, query), query.params, prepare=False)
                 return await cursor.fetchall() if cursor.description else []
 
     async def whole() -> Any:
@@ -73,6 +74,15 @@ async def join_async(address: Address, patience: float, request: InTransaction) 
         except asyncio.CancelledError:
             await asyncio.gather(task, return_exceptions=True)
             raise
+
+
+def _statement(address: Address, query: Query) -> bytes:
+    text = address.sql(query.sql)
+    if isinstance(query, Announcement):
+        # A transaction that has notified cannot be prepared, and nothing shows beforehand that
+        # this one will be: a transaction manager may send PREPARE TRANSACTION as plain SQL.
+        text += " where current_setting('max_prepared_transactions') = '0'"
+    return text.encode()
 
 
 def _checked(connection: object, cls: type[C]) -> C:

@@ -7,12 +7,12 @@ import threading
 from collections.abc import Callable, Sequence
 
 import psycopg
-from psycopg import AsyncConnection
 
-from stepwell_postgres.transport.address import CONNECT
-from stepwell_postgres.transport.direct import cut, cut_after, execute, receive
+from stepwell_postgres.transport.address import LONGEST_CONNECT, Address
+from stepwell_postgres.transport.connection import Connection
+from stepwell_postgres.transport.direct import cut, execute, receive
 from stepwell_postgres.transport.local_hints import LISTENERS, NO_FINDINGS, Findings, signature
-from stepwell_postgres.transport.loop_thread import end_tasks
+from stepwell_postgres.transport.loop_thread import end_tasks, on_thread
 from stepwell_postgres.transport.refusals import unavailable
 
 log = logging.getLogger("stepwell")
@@ -23,19 +23,19 @@ class Listener:
 
     def __init__(
         self,
-        conninfo: str,
-        home: str,
+        address: Address,
+        home: Address,
         channel: str,
         poll: float,
         hear: Callable[[Sequence[str] | None, Findings], None],
     ) -> None:
-        """It listens at `conninfo`. Its owner's other connections go to `home`."""
+        """It listens at `address`. Its owner's other connections go to `home`."""
         self._loop, self._signature = asyncio.get_running_loop(), signature(home).encode()
         self._thread = threading.get_ident()
-        LISTENERS[self.hear_locally] = home, channel
-        self._conninfo, self._channel, self._hear = conninfo, channel, hear
+        LISTENERS[self.hear_locally] = signature(home), channel
+        self._address, self._channel, self._hear = address, channel, hear
         self._poll, self._interval = poll, max(2 * poll, 1.0)
-        self._connection: AsyncConnection[object] | None = None
+        self._connection: Connection | None = None
         self._closed = False
         self._task = asyncio.create_task(self._keep_listening())
 
@@ -60,7 +60,10 @@ class Listener:
         warned = False
         while not self._closed:
             try:
-                self._connection = await AsyncConnection.connect(self._conninfo, **CONNECT)
+                self._connection = await on_thread(self._connect)
+                if self._connection is None:
+                    log.info("polling: hints cannot pass this pooler; give listen_url a direct URL")
+                    return
                 warned = False
                 await self._listen(self._connection)
             except psycopg.Error as error:
@@ -70,17 +73,26 @@ class Listener:
             finally:
                 connection, self._connection = self._connection, None
                 if connection:
-                    await connection.close()
+                    connection.close()
             if not self._closed:
                 await asyncio.sleep(self._poll)
 
-    async def _listen(self, connection: AsyncConnection[object]) -> None:
+    def _connect(self) -> Connection | None:
+        """None if a LISTEN would stay on a server connection that others are given next."""
+        with contextlib.ExitStack() as unless_kept:
+            connection = unless_kept.enter_context(Connection.to(self._address, LONGEST_CONNECT))
+            if not connection.is_direct and _shares_backends(connection, self._address):
+                return None
+            unless_kept.pop_all()
+        connection.silence = min(self._interval, LONGEST_CONNECT)
+        return connection
+
+    async def _listen(self, connection: Connection) -> None:
         listen = f'listen "{self._channel}"'.encode()
         is_new = True
         while True:
             # Only a round trip shows that a quiet connection has not been black-holed.
-            with cut_after(self._interval, connection):
-                await execute(connection, listen, (), listening=True)
+            await execute(connection, listen, listening=True)
             if is_new:
                 is_new = False
                 self._hear(None, NO_FINDINGS)
@@ -91,3 +103,15 @@ class Listener:
     def _notified(self, payload: bytes) -> None:
         if not payload.startswith(self._signature):
             self._hear(payload.decode(errors="replace").split(), NO_FINDINGS)
+
+
+def _shares_backends(ours: Connection, address: Address) -> bool:
+    """Whether the pooler is in transaction mode. In session mode each client keeps one backend.
+
+    One that reuses the latest backend gives ours to the other client. One that takes them in turn
+    gives us two.
+    """
+    with Connection.to(address, LONGEST_CONNECT) as other:
+        turns = [ours, ours, other] * 4
+        pids = [turn.execute("select pg_backend_pid()").fetchall()[0][0] for turn in turns]
+    return pids != pids[:3] * 4 or not pids[0] == pids[1] != pids[2]

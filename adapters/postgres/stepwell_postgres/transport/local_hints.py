@@ -1,6 +1,5 @@
 """Hands hints straight to the listeners of this process, ahead of the NOTIFY for the others."""
 
-import os
 import secrets
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from types import MappingProxyType
@@ -8,6 +7,8 @@ from typing import TypeAlias
 
 import attrs
 
+from stepwell_postgres.transport.address import Address
+from stepwell_postgres.transport.forks import this_process
 from stepwell_postgres.transport.requests import Query
 
 Finding: TypeAlias = tuple[Hashable, object]
@@ -18,13 +19,12 @@ NO_FINDINGS: Findings = MappingProxyType({})
 
 _SALT = secrets.token_hex(8)
 LISTENERS: dict[Callable[[Sequence[str], Findings], None], tuple[str, str]] = {}
-"""Each with the address and the channel that it hears. Any thread may call one."""
-os.register_at_fork(after_in_child=LISTENERS.clear)
+"""Each with its signature, which no forked child shares, and channel. Any thread may call one."""
 
 
-def signature(conninfo: str) -> str:
+def signature(address: Address) -> str:
     """Marks this process's notifications, which its own listeners have had already and skip."""
-    return f"f{hash((_SALT, os.getpid(), conninfo)):x}"
+    return f"f{hash((_SALT, this_process(), address.place)):x}"
 
 
 @attrs.define
@@ -36,9 +36,9 @@ class Announcement(Query):
     """A listener that is not to hear it."""
     found: Findings = NO_FINDINGS
 
-    def told_locally(self, conninfo: str) -> Query:
-        channel, payload = self.params
+    def told_locally(self, address: Address) -> Query:
+        (channel, payload), signed = self.params, signature(address)
         for hear, place in LISTENERS.copy().items():
-            if place == (conninfo, channel) and hear != self.sender:
+            if place == (signed, channel) and hear != self.sender:
                 hear(self.hints, self.found)
-        return Query(self.sql, (channel, f"{signature(conninfo)} {payload}"), best_effort=True)
+        return Query(self.sql, (channel, f"{signed} {payload}"), best_effort=True)

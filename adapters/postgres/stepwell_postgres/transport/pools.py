@@ -1,53 +1,103 @@
-"""The transports: one for blocking connections, one for async ones.
+"""The transports: one that blocks, and one for asyncio.
 
 Neither holds a connection between requests, and neither sets anything on a session, so both work
 through PgBouncer in transaction mode.
+
+A request that finds no idle connection makes one itself. psycopg's pool would do that on threads,
+which do not survive a fork, and would report a timeout in place of the reason for a failure.
 """
 
 import asyncio
-import atexit
+import contextlib
+import threading
 import time
-import weakref
+from collections import deque
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import psycopg
-from psycopg import AsyncConnection, Connection, IsolationLevel
 from psycopg.pq import TransactionStatus
-from psycopg_pool import AsyncConnectionPool, ConnectionPool
 
 from stepwell.client.ops import Op
 from stepwell.errors import InvalidArgument
-from stepwell_postgres.transport.address import CONNECT, Address
-from stepwell_postgres.transport.direct import cut, cut_after, execute
+from stepwell_postgres.transport.address import Address
+from stepwell_postgres.transport.connection import Connection
+from stepwell_postgres.transport.direct import check_loop, cut, execute
+from stepwell_postgres.transport.forks import PerProcess, this_process
 from stepwell_postgres.transport.local_hints import Announcement
+from stepwell_postgres.transport.loop_thread import on_thread
 from stepwell_postgres.transport.refusals import reaching
 from stepwell_postgres.transport.requests import Batch, Query, Transaction, perform, perform_async
 from stepwell_postgres.transport.retries import READ_ONLY, Retries
 
 T = TypeVar("T")
 
-_POOL: dict[str, Any] = {
-    "kwargs": CONNECT,
-    "min_size": 1,
-    "open": False,
-    # Both short, so that `Retries` sets the pace and not the pool's own slow backoff.
-    "timeout": 1.0,
-    "reconnect_timeout": 1.0,
-}
-_ISOLATION = "select current_setting('transaction_isolation') <> 'read committed'"
+_LONGEST_LIFE = 3600
+_LONGEST_IDLE = 600
 
 
-def ignore_notifications(connection: Connection[Any]) -> None:
-    # PgBouncer may hand us a server that another client left listening. Unread, they pile up.
-    connection.add_notify_handler(lambda _: None)
+class _Idle:
+    """The connections that no request is using. Threads may share it."""
+
+    def __init__(self) -> None:
+        self._connections = deque[Connection]()
+        self.closed = False
+
+    def take(self) -> Connection | None:
+        """The one used last, so that those which only a burst needed grow old and are closed."""
+        try:
+            return self._connections.pop()
+        except IndexError:
+            return None
+
+    def put(self, connection: Connection) -> None:
+        now = connection.used_at = time.monotonic()
+        is_idle = connection.pgconn.transaction_status == TransactionStatus.IDLE
+        if not is_idle or now - connection.opened_at > _LONGEST_LIFE:
+            connection.close()
+            return
+        self._connections.append(connection)
+        try:
+            if now - self._connections[0].used_at > _LONGEST_IDLE:
+                self._connections.popleft().close()
+        except IndexError:  # Another thread has taken them.
+            pass
+        if self.closed:
+            self.clear()
+
+    def failed(self, connection: Connection, error: psycopg.Error) -> None:
+        """What ended one connection has probably ended all, and each would be slow to show it."""
+        # After a failover, a new connection finds the new primary.
+        if connection.closed or error.sqlstate == READ_ONLY:
+            connection.close()
+            self.clear()
+
+    def clear(self) -> None:
+        while connection := self.take():
+            connection.close()
+
+    def close(self) -> None:
+        self.closed = True
+        self.clear()
 
 
 class _BaseTransport:
-    def __init__(self, address: Address, patience: float | None) -> None:
-        self.address, self._patience = address, patience
+    def __init__(
+        self, address: Address, connections: int, patience: float | None, silence: float | None
+    ) -> None:
+        self.address, self._size, self._patience = address, connections, patience
+        # A third of the patience leaves time to ask the server, and then to try again.
+        self._silence = silence or (min(max(patience / 3, 0.25), 10) if patience else 3)
         self._closed = False
-        self._needs_begin = False
-        """The library's work needs READ COMMITTED. If the default is another, say so each time."""
+
+    def _connect(self, retries: Retries) -> Connection:
+        if self._closed:
+            raise psycopg.OperationalError("the transport is closed")
+        patience = self._patience or 6 * self._silence
+        return Connection.to(self.address, retries.time_to_connect, patience)
+
+    def _all_busy(self) -> psycopg.Error:
+        return psycopg.OperationalError(f"all {self._size} of this client's connections are busy")
 
     def _pause(self, retries: Retries, error: psycopg.Error) -> float:
         if self._closed:
@@ -55,171 +105,201 @@ class _BaseTransport:
         return retries.pause_after(error)
 
 
-class Transport(_BaseTransport):
-    def __init__(self, address: Address, connections: int, patience: float | None) -> None:
-        super().__init__(address, patience)
-        self._pool = ConnectionPool(
-            address.conninfo, max_size=connections, configure=self._configure, **_POOL
-        )
-        _BLOCKING_TRANSPORTS.add(self)
+class _BlockingPool(_Idle):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.slots, self._queue = threading.Semaphore(size), threading.Lock()
 
-    def _configure(self, connection: Connection[Any]) -> None:
-        ignore_notifications(connection)
-        connection.set_isolation_level(IsolationLevel.READ_COMMITTED)
-        self._needs_begin = connection.execute(_ISOLATION).fetchall()[0][0]
+    def take_slot(self, timeout: float) -> bool:
+        # Without the queue, a thread that gives a slot back would take it again ahead of all.
+        end = time.monotonic() + timeout
+        if not self._queue.acquire(timeout=timeout):
+            return False
+        try:
+            return self.slots.acquire(timeout=max(end - time.monotonic(), 0))
+        finally:
+            self._queue.release()
+
+
+class Transport(_BaseTransport):
+    """Threads may share it. A forked child gets connections of its own."""
+
+    def __init__(self, address: Address, connections: int, patience: float | None) -> None:
+        super().__init__(address, connections, patience, None)
+        self._pools = PerProcess(lambda: _BlockingPool(connections))
 
     def first_contact(self, op: Op[T]) -> T:
-        """Run `op` on a connection of its own, since the pool hides why it cannot connect."""
-        with reaching(), Connection.connect(self.address.conninfo, **CONNECT) as connection:
-            return perform(op, lambda query: self._execute(connection, query))
+        """`run`, but it does not wait for a database that cannot be reached."""
+        with _first_contact(self._pools.get()):
+            return perform(op, lambda request: self.reply_to(request, is_first=True))
 
     def close(self) -> None:
         self._closed = True
-        self._pool.close(timeout=0.1)
+        self._pools.get().close()
 
     def run(self, op: Op[T]) -> T:
         return perform(op, self.reply_to)
 
-    def reply_to(self, request: Query | Transaction | Batch) -> Any:
+    def reply_to(self, request: Query | Transaction | Batch, *, is_first: bool = False) -> Any:
         if isinstance(request, Batch):
             return self.run(request.op(request.items))
         if isinstance(request, Announcement):
-            request = request.told_locally(self.address.conninfo)
-        retries = Retries(self._patience)
+            request = request.told_locally(self.address)
+        retries = Retries(self._patience, self._silence, is_first)
         while True:
             try:
-                return self._try(request)
+                return self._try(request, retries)
             except psycopg.Error as error:
-                if isinstance(request, Query) and request.best_effort:
+                if _is_optional(request):
                     return []
                 time.sleep(self._pause(retries, error))
 
-    def _try(self, request: Query | Transaction) -> Any:
-        if self._pool.closed and not self._closed:
-            self._pool.open()
-        connection = self._pool.getconn()
+    def _try(self, request: Query | Transaction, retries: Retries) -> Any:
+        pool, connection = self._pools.get(), None
+        if not pool.take_slot(_wait_for_slot(request, retries)):
+            raise self._all_busy()
         try:
-            if isinstance(request, Query) and not self._needs_begin:
+            connection = pool.take() or self._connect(retries)
+            connection.silence = retries.silence
+            if isinstance(request, Query) and not connection.needs_begin:
                 return self._execute(connection, request)
             with connection.transaction():
                 return perform(_queries(request), lambda query: self._execute(connection, query))
         except psycopg.Error as error:
-            if error.sqlstate == READ_ONLY:
-                connection.close()  # After a failover, a new connection finds the new primary.
+            if connection:
+                pool.failed(connection, error)
             raise
         finally:
-            self._pool.putconn(connection)
+            if connection:
+                pool.put(connection)
+            pool.slots.release()
 
-    def _execute(self, connection: Connection[Any], query: Query) -> Any:
+    def _execute(self, connection: Connection, query: Query) -> Any:
         return connection.execute(self.address.sql(query.sql).encode(), query.params).fetchall()
 
 
-_BLOCKING_TRANSPORTS = weakref.WeakSet[Transport]()
-
-
-@atexit.register
-def _close_forgotten() -> None:
-    """Close pools early in the exit. Later their threads cannot end, and each is waited for."""
-    for transport in list(_BLOCKING_TRANSPORTS):
-        transport.close()
-
-
 class AsyncTransport(_BaseTransport):
-    """A request with no reply within `silence` seconds loses its connection and is repeated."""
+    """It serves one process. After `silence` seconds without a reply, it asks the server why."""
 
     def __init__(
-        self, address: Address, connections: int, patience: float | None, silence: float = 30
+        self,
+        address: Address,
+        connections: int,
+        patience: float | None,
+        silence: float | None = None,
     ) -> None:
-        super().__init__(address, patience)
-        self._silence = silence
-        self._in_use: set[AsyncConnection[Any]] = set()
-        self._spare: AsyncConnection[Any] | None = None
-        """The last connection used. It skips the pool, which takes longer than a step does."""
-        self._queued = 0
-        self._pool = AsyncConnectionPool(
-            address.conninfo, max_size=connections, configure=self._configure, **_POOL
-        )
-
-    async def _configure(self, connection: AsyncConnection[Any]) -> None:
-        await connection.set_isolation_level(IsolationLevel.READ_COMMITTED)
-        with cut_after(self._silence, connection):
-            self._needs_begin = (await (await connection.execute(_ISOLATION)).fetchall())[0][0]
+        super().__init__(address, connections, patience, silence)
+        self._idle, self._in_use = _Idle(), set[Connection]()
+        self._slots = asyncio.Semaphore(connections)
+        self._process = this_process()
 
     async def first_contact(self, op: Op[T]) -> T:
-        with reaching():
-            async with await AsyncConnection.connect(
-                self.address.conninfo, **CONNECT
-            ) as connection:
-                return await perform_async(op, lambda query: self._execute(connection, query))
+        """`run`, but it does not wait for a database that cannot be reached."""
+        with _first_contact(self._idle):
+            return await perform_async(op, lambda request: self.reply_to(request, is_first=True))
 
     async def close(self) -> None:
         """Requests under way fail at once, even if the server does not answer."""
         self._closed = True
-        for connection in self._in_use:
-            cut(connection)
-        if spare := self._spare:
-            self._spare = None
-            await spare.close()
-        await self._pool.close(timeout=0.1)
+        if self._process == this_process():
+            for connection in self._in_use:
+                cut(connection)
+            self._idle.close()
 
     async def run(self, op: Op[T], *, blockable: bool = True) -> T:
         """Unless it is `blockable`, a lock that it cannot get raises `LockNotAvailable`."""
         return await perform_async(op, lambda request: self.reply_to(request, blockable))
 
-    async def reply_to(self, request: Query | Transaction | Batch, blockable: bool = True) -> Any:
+    async def reply_to(
+        self,
+        request: Query | Transaction | Batch,
+        blockable: bool = True,
+        *,
+        is_first: bool = False,
+    ) -> Any:
+        if self._process != this_process():
+            raise InvalidArgument("this call or worker belongs to the process that forked this one")
         if isinstance(request, Batch):
             return await self.run(request.op(request.items))
         if isinstance(request, Announcement):
-            request = request.told_locally(self.address.conninfo)
-        retries, silence = Retries(self._patience), self._silence
+            request = request.told_locally(self.address)
+        retries = Retries(self._patience, self._silence, is_first)
         while True:
-            began = time.monotonic()
             try:
-                return await self._try(request, silence)
+                return await self._try(request, retries)
             except psycopg.Error as error:
-                if isinstance(request, Query) and request.best_effort:
+                if _is_optional(request):
                     return []
                 if not blockable and isinstance(error, psycopg.errors.LockNotAvailable):
                     raise
-                if time.monotonic() - began >= silence:
-                    silence *= 2  # It may only be slow.
                 await asyncio.sleep(self._pause(retries, error))
 
-    async def _try(self, request: Query | Transaction, silence: float) -> Any:
-        connection, self._spare = self._spare, None
-        connection = connection or await self._connection()
-        self._in_use.add(connection)
+    async def _try(self, request: Query | Transaction, retries: Retries) -> Any:
+        if self._slots.locked():
+            try:
+                async with asyncio.timeout(_wait_for_slot(request, retries)):
+                    await self._slots.acquire()
+            except TimeoutError:
+                raise self._all_busy() from None
+        else:
+            await self._slots.acquire()  # A timer would take longer than all the rest.
+        connection = None
         try:
-            with cut_after(silence, connection):
-                if isinstance(request, Query) and not self._needs_begin:
-                    return await self._execute(connection, request)
-                async with connection.transaction():
-                    op = _queries(request)
-                    return await perform_async(op, lambda q: self._execute(connection, q))
+            connection = self._idle.take() or await self._connection(retries)
+            connection.silence = retries.silence
+            self._in_use.add(connection)
+            if isinstance(request, Query) and not connection.needs_begin:
+                return await self._execute(connection, request)
+            return await self._in_transaction(connection, _queries(request))
         except psycopg.Error as error:
-            if error.sqlstate == READ_ONLY:
-                await connection.close()
+            if connection:
+                self._idle.failed(connection, error)
             raise
         finally:
-            self._in_use.discard(connection)
-            is_idle = connection.pgconn.transaction_status == TransactionStatus.IDLE
-            if is_idle and not (self._spare or self._queued or self._closed):
-                self._spare = connection
-            else:
-                await self._pool.putconn(connection)
+            if connection:
+                self._in_use.discard(connection)
+                self._idle.put(connection)
+            self._slots.release()
 
-    async def _connection(self) -> AsyncConnection[Any]:
-        self._queued += 1
+    async def _connection(self, retries: Retries) -> Connection:
+        check_loop()
+        connection = await on_thread(lambda: self._connect(retries))
+        if self._closed:
+            cut(connection)
+        return connection
+
+    async def _in_transaction(self, connection: Connection, op: Op[T]) -> T:
+        await execute(connection, b"begin isolation level read committed")
         try:
-            if self._pool.closed and not self._closed:
-                await self._pool.open()
-            connection: AsyncConnection[Any] = await self._pool.getconn()
-            return connection
-        finally:
-            self._queued -= 1
+            result = await perform_async(op, lambda query: self._execute(connection, query))
+        except Exception:
+            with contextlib.suppress(psycopg.Error):
+                await execute(connection, b"rollback")
+            raise
+        await execute(connection, b"commit")
+        return result
 
-    async def _execute(self, connection: AsyncConnection[Any], query: Query) -> Any:
+    async def _execute(self, connection: Connection, query: Query) -> Any:
         return await execute(connection, self.address.numbered(query.sql), query.params)
+
+
+@contextlib.contextmanager
+def _first_contact(idle: _Idle) -> Iterator[None]:
+    """Nobody closes a client that failed to open, so it must be left with no connection."""
+    try:
+        with reaching():
+            yield
+    except BaseException:
+        idle.clear()
+        raise
+
+
+def _is_optional(request: Query | Transaction) -> bool:
+    return isinstance(request, Query) and request.best_effort
+
+
+def _wait_for_slot(request: Query | Transaction, retries: Retries) -> float:
+    return 1 if _is_optional(request) else min(max(retries.left, 1), 10)
 
 
 def _queries(request: Query | Transaction) -> Op[Any]:

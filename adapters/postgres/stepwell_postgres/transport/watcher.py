@@ -8,6 +8,7 @@ from typing import Any
 
 from stepwell.errors import InvalidArgument
 from stepwell_postgres.errors import DatabaseUnavailable
+from stepwell_postgres.transport.address import Address
 from stepwell_postgres.transport.listener import Listener
 from stepwell_postgres.transport.local_hints import NO_FINDINGS, Findings
 from stepwell_postgres.transport.loop_thread import end_tasks
@@ -20,14 +21,16 @@ _Waiter = asyncio.Future[Any]
 
 
 class Watcher:
-    def __init__(self, transport: AsyncTransport, conninfo: str, channel: str, poll: float) -> None:
+    def __init__(
+        self, transport: AsyncTransport, listen: Address, channel: str, poll: float
+    ) -> None:
         self._transport, self._poll = transport, poll
         self._waiters: dict[str, dict[_Waiter, Watch]] = {}
         self._unchecked: dict[_Waiter, Watch] = {}
         self._unhinted: set[_Waiter] = set()
         """The waiters that are checked only because a hint may have been lost."""
         self._work = asyncio.Event()
-        self._listener = Listener(conninfo, transport.address.conninfo, channel, poll, self._hear)
+        self._listener = Listener(listen, transport.address, channel, poll, self._hear)
         self._tasks = [asyncio.create_task(self._check()), asyncio.create_task(self._tick())]
 
     async def watch(self, watch: Watch) -> Any:

@@ -9,6 +9,8 @@ import gc
 import threading
 from collections.abc import Iterator
 
+from stepwell_postgres.transport.forks import at_fork
+
 _DEFAULTS = (700, 2000)
 _RELAXED = 50_000
 _lock = threading.Lock()
@@ -20,13 +22,29 @@ _found: list[int] = []
 def relaxed() -> Iterator[None]:
     """A threshold that the application has chosen stays as it is."""
     with _lock:
-        _found.append(_found[0] if _found else gc.get_threshold()[0])
+        found = _found
+        found.append(found[0] if found else gc.get_threshold()[0])
         if gc.get_threshold()[0] in _DEFAULTS:
             gc.set_threshold(_RELAXED)
     try:
         yield
     finally:
         with _lock:
-            first = _found.pop()
-            if not _found and gc.get_threshold()[0] == _RELAXED:
-                gc.set_threshold(first)
+            first = found.pop()
+            if not _found:
+                _restore(first)
+
+
+def _restore(threshold: int) -> None:
+    if gc.get_threshold()[0] == _RELAXED:
+        gc.set_threshold(threshold)
+
+
+def _forget_parents_workers() -> None:
+    global _lock, _found
+    if _found:
+        _restore(_found[0])
+    _lock, _found = threading.Lock(), []
+
+
+at_fork(after_in_child=_forget_parents_workers)

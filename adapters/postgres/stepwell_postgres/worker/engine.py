@@ -59,7 +59,7 @@ class Engine:
     ) -> None:
         self._options, self._on_failure, self._by_hand = options, on_failure, by_hand
         patience = 10 if by_hand else None
-        silence = max(options.lease, 5)
+        silence = min(max(options.lease / 6, 1), 10)
         self._transport = AsyncTransport(options.address, options.connections, patience, silence)
         self._threads = Threads()
         self.submit: Callable[[Callable[[], object]], object] = (
@@ -143,7 +143,7 @@ class Engine:
             if options.retention:
                 self._spawn(keep_pruning(options.retention, transport, identity))
             self._listener = Listener(
-                options.listen, options.address.conninfo, identity.channel, options.poll, self._hear
+                options.listen, options.address, identity.channel, options.poll, self._hear
             )
             self._after_commit.sender = self._listener.hear_locally
 

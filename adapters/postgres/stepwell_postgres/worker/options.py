@@ -17,7 +17,7 @@ from stepwell_postgres.transport.address import Address
 class Options:
     address: Address
     store: StoreOptions | None
-    listen: str = attrs.field(repr=False)
+    listen: Address
     programs: dict[str, Program]
     resources: object
     executor: Executor | None

@@ -7,18 +7,33 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor
 from typing import Any, Self
 
+import attrs
+
 from stepwell.client.observers import Observer, check_observers
 from stepwell.errors import InvalidArgument
+from stepwell.execution.attempt import Attempt
 from stepwell.execution.telemetry import Telemetry, check_telemetry
 from stepwell.graph.flow import Definition, programs
 from stepwell.limits import check_count
 from stepwell.times import Duration, seconds
 from stepwell_postgres.store.identity import StoreOptions
 from stepwell_postgres.store.retention import Retention, check_retention
-from stepwell_postgres.transport.address import DEFAULT_SCHEMA, Address, to_conninfo
+from stepwell_postgres.transport.address import DEFAULT_SCHEMA, Address, Url
+from stepwell_postgres.transport.exits import exits_contained
+from stepwell_postgres.transport.forks import PerProcess, handlers_not_inherited
 from stepwell_postgres.transport.loop_thread import LoopThread
 from stepwell_postgres.worker.engine import Engine
 from stepwell_postgres.worker.options import Options
+
+
+@attrs.define
+class _Life:
+    """A worker in one process. In a forked child it is not open, whatever it was in the parent."""
+
+    engine: Engine | None = None
+    thread: LoopThread | None = None
+    stop: threading.Event = attrs.Factory(threading.Event)
+    on_callers_loop: contextlib.ExitStack = attrs.Factory(contextlib.ExitStack)
 
 
 class Worker:
@@ -38,7 +53,7 @@ class Worker:
 
     def __init__(
         self,
-        url: str,
+        url: Url,
         flows: Sequence[Definition[Any, Any]],
         *,
         resources: object = None,
@@ -50,7 +65,7 @@ class Worker:
         options: StoreOptions | None = None,
         connections: int = 4,
         poll: Duration = 1.0,
-        listen_url: str | None = None,
+        listen_url: Url | None = None,
         observers: Sequence[Observer] = (),
         telemetry: Telemetry | None = None,
         retention: Retention | None = None,
@@ -60,7 +75,7 @@ class Worker:
         self._options = Options(
             address=Address(url, schema),
             store=options,
-            listen=to_conninfo(listen_url or url),
+            listen=Address(listen_url or url, schema),
             programs=programs(flows),
             resources=resources,
             executor=executor,
@@ -73,25 +88,39 @@ class Worker:
             telemetry=check_telemetry(telemetry),
             retention=check_retention(retention),
         )
-        self._engine: Engine | None = None
-        self._thread: LoopThread | None = None
-        self._stop = threading.Event()
+        self._lives = PerProcess(_Life)
+
+    @property
+    def _engine(self) -> Engine | None:
+        return self._lives.get().engine
+
+    @property
+    def _thread(self) -> LoopThread | None:
+        return self._lives.get().thread
+
+    @property
+    def _stop(self) -> threading.Event:
+        return self._lives.get().stop
 
     async def __aenter__(self) -> Self:
         await self._open(by_hand=False)
+        self._lives.get().on_callers_loop.enter_context(exits_contained(Engine, Attempt))
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        engine, self._engine = self._engine, None
-        if engine:
-            await engine.close()
+        life = self._lives.get()
+        engine, life.engine = life.engine, None
+        with life.on_callers_loop:
+            if engine:
+                await engine.close()
 
     def __enter__(self) -> Self:
         self._open_on_thread(by_hand=False)
         return self
 
     def __exit__(self, *_: object) -> None:
-        thread, self._thread = self._thread, None
+        life = self._lives.get()
+        thread, life.thread = self._thread, None
         if thread is None:
             return
         try:
@@ -99,7 +128,7 @@ class Worker:
             with contextlib.suppress(TimeoutError):
                 thread.submit(self.__aexit__()).result(max(self._options.grace, 1))
         finally:
-            self._engine = None
+            life.engine = None
             thread.close()
 
     def run(self, *, ready: Callable[[], object] | None = None) -> None:
@@ -110,7 +139,8 @@ class Worker:
         in_main = threading.current_thread() is threading.main_thread()
         numbers = (signal.SIGTERM, signal.SIGINT) if in_main else ()
         received: list[int] = []
-        with self, contextlib.ExitStack() as handlers:
+        # A process that a node forks must still end on SIGTERM, which `multiprocessing` waits for.
+        with handlers_not_inherited(*numbers), self, contextlib.ExitStack() as handlers:
             for number in numbers:
                 earlier = signal.signal(number, lambda number, _: received.append(number))
                 handlers.callback(signal.signal, number, earlier)
@@ -141,7 +171,7 @@ class Worker:
             raise InvalidArgument("this worker is open already")
         engine = Engine(self._options, self.stop, by_hand=by_hand)
         await engine.open()
-        self._engine = engine
+        self._lives.get().engine = engine
         return engine
 
     def _open_on_thread(self, *, by_hand: bool) -> tuple[LoopThread, Engine]:
@@ -151,5 +181,5 @@ class Worker:
         except BaseException:
             thread.close()
             raise
-        self._thread = thread
+        self._lives.get().thread = thread
         return thread, engine
