@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import secrets
 import shlex
 import signal
@@ -56,10 +57,26 @@ def _begin_serving() -> None:
     if not logging.root.handlers:
         logging.basicConfig(handlers=[handler])
         logging.getLogger("stepwell").setLevel(logging.INFO)
-    for name in ("SIGTERM", "SIGHUP"):
-        number = getattr(signal, name, None)
-        if number and signal.getsignal(number) is signal.SIG_DFL:
-            signal.signal(number, signal.default_int_handler)
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    parent = os.getpid()
+
+    def interrupt(number: int, _: object) -> None:
+        if os.getpid() == parent:
+            raise KeyboardInterrupt
+        end_as_usual()  # The signal has reached a child ahead of the hook below.
+        signal.raise_signal(number)
+
+    def end_as_usual() -> None:
+        """For a process that a node forks, such as those that `multiprocessing` terminates."""
+        for number in numbers:
+            if signal.getsignal(number) is interrupt:
+                signal.signal(number, signal.SIG_DFL)
+
+    for number in numbers:
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, interrupt)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=end_as_usual)
 
 
 @app.command(rich_help_panel=_PANEL)
