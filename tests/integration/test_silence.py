@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -123,6 +124,27 @@ def test_a_wait_for_a_lock_ends_with_the_patience_also_on_the_server(db, connect
             reply_to(Query("select from {schema}.store"))
         waiting = "select count(*) from pg_locks where not granted and relation = 'store'::regclass"
         until(lambda: not db.value(waiting))
+
+
+def test_ctrl_c_stops_the_statement_and_spares_the_transport(db):
+    db.callback((transport := Transport(Address(db.url, db.schema), 1, 10)).close)
+    slow = f"select pg_sleep(60) as {db.schema}"
+
+    def is_running():
+        return db.sql("select from pg_stat_activity where query = %s and state = 'active'", slow)
+
+    def interrupt():
+        until(is_running)
+        signal.raise_signal(signal.SIGINT)
+
+    db.callback(
+        signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler)
+    )
+    threading.Thread(target=interrupt).start()
+    with pytest.raises(KeyboardInterrupt):
+        transport.reply_to(Query(slow))
+    until(lambda: not is_running())
+    assert transport.reply_to(ONE) == [(1,)]
 
 
 def test_threads_take_turns_at_one_connection(db, connect):

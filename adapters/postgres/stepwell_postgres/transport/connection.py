@@ -7,15 +7,21 @@ the first is doing. The wait goes on if the server is at work, and otherwise end
 Async code uses the same class. It connects on a thread, and sends statements with `direct.py`.
 """
 
+import contextlib
+import select
 import time
 from collections.abc import Generator
 from typing import Any, Self, TypeVar
 
 import psycopg
+from psycopg import waiting
 
 from stepwell_postgres.transport.address import CONNECT, LONGEST_CONNECT, Address
 
 T = TypeVar("T")
+
+# In psycopg 3.2 the default, which is written in C, does not come back while a socket is quiet.
+_WAIT = waiting.wait_poll if hasattr(select, "poll") else waiting.wait_select
 
 _DESCRIBE = """
 select current_setting('transaction_isolation') <> 'read committed', pg_backend_pid(),
@@ -87,11 +93,14 @@ class Connection(psycopg.Connection[Any]):
     def __del__(self, *_: object) -> None:
         """A client need not be closed. libpq's wrapper then closes what this process opened."""
 
-    def wait(self, gen: Generator[Any, Any, T], *args: Any, **options: Any) -> T:
+    def wait(self, gen: Generator[Any, Any, T], *_: Any, **__: Any) -> T:
         """psycopg passes every round trip through this, also those of `transaction()`."""
         try:
-            return super().wait(self._watched(gen), *args, **options)
-        except Silent:
+            return _WAIT(self._watched(gen), self.pgconn.socket, 0.1)
+        except (Silent, KeyboardInterrupt, SystemExit) as error:
+            if not isinstance(error, Silent):  # Whoever interrupts wants the server to stop too.
+                with contextlib.suppress(psycopg.Error):
+                    self.cancel_safe(timeout=2)
             self.close()
             raise
 
