@@ -11,7 +11,7 @@ import pytest
 from psycopg.conninfo import make_conninfo
 
 from stepwell import Ask
-from stepwell_postgres import Admin, Client
+from stepwell_postgres import Admin, Client, migrate
 from stepwell_postgres.errors import DatabaseUnavailable
 from stepwell_postgres.transport.address import Address
 from stepwell_postgres.transport.loop_thread import LoopThread
@@ -181,6 +181,14 @@ def test_a_silent_first_contact_is_repeated_but_ends(db, proxy, cls):
     proxy.silence_at = lambda data: b"read_store" in data
     with within(3), pytest.raises(DatabaseUnavailable):
         cls(proxy.url, schema=db.schema, patience=0.5).__enter__()
+
+
+def test_a_silent_migration_ends_and_can_be_repeated(db, proxy, monkeypatch):
+    monkeypatch.setattr("stepwell_postgres.schema.migrating.LONGEST_CONNECT", 2)
+    proxy.silence_at = once(b"COMMIT")
+    with pytest.raises(DatabaseUnavailable):
+        migrate(proxy.url, schema=db.schema)
+    assert migrate(proxy.url, schema=db.schema) == []
 
 
 def test_a_silent_first_host_is_passed_over(db, proxy):

@@ -1,7 +1,7 @@
 """Stepwell on PostgreSQL. It needs the `postgres` extra."""
 
 try:
-    import psycopg_pool as _  # noqa: F401
+    import psycopg as _  # noqa: F401
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         "stepwell_postgres needs psycopg: install Stepwell with the extra [postgres] or [all]"

@@ -47,8 +47,6 @@ def stepwell(
 
 def run(arguments: Sequence[str]) -> int:
     """Run a command, and return its exit code."""
-    # The pool tells of each try during an outage, where Stepwell's own log has one line.
-    logging.getLogger("psycopg.pool").setLevel(logging.ERROR)
     logging.getLogger("stepwell").disabled = "--json" in arguments
     try:
         code = app([*arguments] or ["--help"], prog_name="stepwell", standalone_mode=False)

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import logging
+import math
 import random
 import time
 from collections.abc import Iterator
@@ -15,7 +16,8 @@ from stepwell_postgres.errors import WorkersRunning
 from stepwell_postgres.schema.files import Migration, migrations
 from stepwell_postgres.schema.ledger import Changes, read_pending
 from stepwell_postgres.schema.scripts import LOCK, SHORT_WAITS, script
-from stepwell_postgres.transport.address import CONNECT, DEFAULT_SCHEMA, Address, Url
+from stepwell_postgres.transport.address import DEFAULT_SCHEMA, LONGEST_CONNECT, Address, Url
+from stepwell_postgres.transport.connection import Connection
 from stepwell_postgres.transport.refusals import reaching
 from stepwell_postgres.transport.requests import Query, call, perform
 
@@ -74,8 +76,7 @@ def migrate(url: Url, *, schema: str = DEFAULT_SCHEMA, force_rls: bool | None = 
 
 @contextlib.contextmanager
 def _connected(address: Address) -> Iterator[_Connection]:
-    with reaching(), psycopg.connect(address.conninfo, **CONNECT) as connection:
-        connection.set_isolation_level(psycopg.IsolationLevel.READ_COMMITTED)
+    with reaching(), Connection.to(address, LONGEST_CONNECT, math.inf) as connection:
         yield connection
 
 
