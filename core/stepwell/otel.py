@@ -1,7 +1,6 @@
 """Spans and metrics for OpenTelemetry. It needs the `otel` extra."""
 
 import contextlib
-import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,10 +10,12 @@ from opentelemetry import metrics, trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
+from stepwell.logs import log
 from stepwell.machine import Task
 from stepwell.machine.model.commands import AttemptReport
 
-_HEADER = "traceparent"
+_HEADERS = ("traceparent", "tracestate")
+"""A run's `trace` is these with a space between them, or the first alone."""
 _PROPAGATOR = TraceContextTextMapPropagator()
 _FENCES: dict[object, str] = {
     "claim_lost": "claim",
@@ -30,7 +31,7 @@ def _harmless() -> Iterator[None]:
     try:
         yield
     except Exception:
-        logging.getLogger("stepwell").exception("OpenTelemetry failed")
+        log.exception("OpenTelemetry failed")
 
 
 class OpenTelemetry:
@@ -59,7 +60,7 @@ class OpenTelemetry:
         which = {"stepwell.run_id": ids[0]} if len(ids) == 1 else {}
         attributes = {"stepwell.scope": scope, "stepwell.flow": flow, **which}
         with self._span(f"start {flow}", None, trace.SpanKind.PRODUCER, attributes) as span:
-            yield _traceparent(span)
+            yield _trace_of(span)
 
     async def attempting(
         self, task: Task, run: Callable[[], Awaitable[AttemptReport]]
@@ -70,7 +71,8 @@ class OpenTelemetry:
         which = {"stepwell.scope": task.run.scope, "stepwell.run_id": task.run.id}
         name = f"{'node' if visit.undoes is None else 'undo'} {visit.node}"
         # From an empty context: the worker's own span is not this run's.
-        parent = _PROPAGATOR.extract({_HEADER: task.run.trace or ""}, Context())
+        headers = dict(zip(_HEADERS, (task.run.trace or "").split(" ", 1), strict=False))
+        parent = _PROPAGATOR.extract(headers, Context())
         attributes = {**where, **which, "stepwell.attempt": visit.attempt}
         with (
             self._span(name, parent, trace.SpanKind.CONSUMER, attributes) as span,
@@ -83,7 +85,7 @@ class OpenTelemetry:
         with _harmless():
             self._attempts.add(1, {**where, "stepwell.failed": result.failure is not None})
         if result.wait and result.wait.calls:
-            calls = attrs.evolve(result.wait.calls, trace=_traceparent(span))
+            calls = attrs.evolve(result.wait.calls, trace=_trace_of(span))
             report.result = attrs.evolve(result, wait=attrs.evolve(result.wait, calls=calls))
         return report
 
@@ -121,7 +123,7 @@ class OpenTelemetry:
         self._lag.set(age, {"stepwell.source": source, "stepwell.stream": stream})
 
 
-def _traceparent(span: trace.Span) -> str | None:
+def _trace_of(span: trace.Span) -> str | None:
     carrier: dict[str, str] = {}
     _PROPAGATOR.inject(carrier, trace.set_span_in_context(span))
-    return carrier.get(_HEADER)
+    return " ".join(carrier[name] for name in _HEADERS if name in carrier) or None

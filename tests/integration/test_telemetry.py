@@ -6,6 +6,7 @@ import threading
 from unittest.mock import Mock
 
 import pytest
+from opentelemetry import trace
 from opentelemetry.sdk.metrics import MeterProvider
 from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.trace import TracerProvider
@@ -121,3 +122,19 @@ def test_a_provider_that_raises_changes_nothing(db, caplog):
 def test_without_telemetry_opentelemetry_is_not_even_imported():
     code = "import sys, stepwell_postgres; sys.exit('opentelemetry' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_the_callers_tracestate_reaches_nodes_and_children(db):
+    telemetry = OpenTelemetry(tracer_provider=TracerProvider())
+
+    @activity
+    def child(_: None) -> str:
+        return trace.get_current_span().get_span_context().trace_state.to_header()
+
+    flow = line(lambda state: Call(child, into="text"))
+    state = trace.TraceState([("ot", "th:c"), ("vendor", "a b")])
+    caller = trace.NonRecordingSpan(trace.SpanContext(1, 2, True, trace.TraceFlags(1), state))
+    with db.worker([flow, child], telemetry=telemetry):
+        with trace.use_span(caller):
+            run = db.client(telemetry=telemetry).start(flow, State())
+        assert result(run).text == state.to_header()

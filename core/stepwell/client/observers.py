@@ -2,7 +2,6 @@
 
 import asyncio
 import inspect
-import logging
 import queue
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -11,10 +10,9 @@ from typing import TypeAlias
 from stepwell.client.feed import Committed
 from stepwell.errors import InvalidArgument
 from stepwell.format import NEWEST, load_events
+from stepwell.logs import log
 from stepwell.machine import Moment
 from stepwell.times import to_datetime
-
-log = logging.getLogger("stepwell")
 
 Observer: TypeAlias = Callable[[Committed], object]
 _Notice: TypeAlias = tuple[str, str, str, int, int, str]
