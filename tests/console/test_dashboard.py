@@ -207,3 +207,11 @@ def test_the_timeline_pages_through_every_moment_that_is_left(visit, client, db)
     assert revisions() == [entry.revision for entry in run.history()][::-1]
     assert "has been compacted" in web.get("run?id=1&at=5").text
     assert web.get("pulse?id=1").status_code == 200
+
+
+def test_a_fork_of_undone_work_must_accept_it(visit, client):
+    reaching(client.start(flows.saga, Order(), id="s"), "suspended")
+    web, form = visit(), {"id": "s", "revision": 2}
+    assert 'name="accept"' in web.get("run?id=s&at=2").text
+    assert "take 'reserve' as done" in html.unescape(web.post("fork", data=form).text)
+    assert "Fork of" in web.post("fork", data=form | {"accept": "other\r\nreserve\r\n"}).text

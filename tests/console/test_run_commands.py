@@ -209,7 +209,7 @@ def test_an_activity_is_not_resolved_with_a_none_that_it_could_not_return(stepwe
     assert result(run).receipt == "r"
 
 
-def test_an_undo_is_told_from_its_node_and_a_fork_is_warned_of_it(stepwell, client):
+def test_an_undo_is_told_from_its_node_and_a_fork_must_accept_it(stepwell, client):
     reaching(run := client.start(flows.saga, Order(), id="s"), "suspended")
     shown = stepwell("show", "s").out
     assert "the undo of reserve is stuck" in shown
@@ -217,8 +217,9 @@ def test_an_undo_is_told_from_its_node_and_a_fork_is_warned_of_it(stepwell, clie
     assert "--result null or --retry" in stepwell("resolve", "s", "--fail", "x", "-y").complaint(1)
     stepwell("resolve", "s", "--result", "null", "-y")
     reaching(run, "failed")
-    warned = ["reserve has been undone" in stepwell("fork", "s", n, "-y").err for n in (1, 2)]
-    assert warned == [False, True]
+    assert stepwell("fork", "s", 1, "-y").code == 0
+    assert "take 'reserve' as done" in stepwell("fork", "s", 2, "-y").complaint(1)
+    assert stepwell("fork", "s", 2, "--accept", "reserve", "-y").code == 0
 
 
 def test_a_runs_text_cannot_drive_the_terminal(stepwell, client):

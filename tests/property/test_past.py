@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from stepwell import errors, events
 from stepwell.machine import Run, decide, fold
+from stepwell.machine.lifecycle.fork import effect_name
 from stepwell.machine.lifecycle.retry import retry_point
 from stepwell.machine.model.commands import Fork, RetryRun
 from stepwell.machine.model.results import NodeResult
@@ -78,12 +79,17 @@ def test_a_fork_or_a_load_from_any_revision_ends_alike(spec, data):
     keys = set(world.calls)
     world.calls.clear()
     try:
-        fork = run.fork(revision)
+        fork = run.fork(revision, accept=once_effects(flows))
     except errors.CannotFork as error:
         assert "undo" in str(error)  # noqa: PT017
     else:
         assert finish(runner, fork, flows) == expected
         assert keys.isdisjoint(world.calls)
+
+
+def once_effects(flows):
+    graphs = [flow.compile().graph for flow in flows]
+    return [*graphs[0].once, *(effect_name(graph, node) for graph in graphs for node in graph.once)]
 
 
 def standing(run):

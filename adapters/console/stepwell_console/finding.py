@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, get_args
 
-from stepwell import Description, Handle, HistoryEntry, RunSummary, Status, events
+from stepwell import Description, Handle, HistoryEntry, RunSummary, Status
 from stepwell_postgres import Client
 
 STATUSES: tuple[str, ...] = get_args(Status)
@@ -33,20 +33,6 @@ def whole_history(run: Handle[Any, Any]) -> Iterator[HistoryEntry]:
     while entries := run.history(after=after, limit=_PAGE):
         yield from entries
         after = entries[-1].revision
-
-
-def undone_since(run: Handle[Any, Any], revision: int) -> list[str]:
-    """The nodes whose work stood at a revision, and has been undone since."""
-    owed, undone = set(), []
-    for entry in whole_history(run):
-        for event in entry.events:
-            if isinstance(event, events.Owed) and entry.revision <= revision:
-                owed.add(event.visit)
-            elif isinstance(event, events.Baseline) and entry.revision <= revision:
-                owed.update(undo.visit for undo in event.run.pending_undos)
-            elif isinstance(event, events.Undone) and event.undoes in owed:
-                undone.append(event.node)
-    return list(dict.fromkeys(undone))
 
 
 def result_of(run: Handle[Any, Any], found: Description[Any]) -> dict[str, Any]:

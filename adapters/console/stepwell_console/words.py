@@ -41,13 +41,6 @@ def advice(held: Suspension) -> str:
     return " ".join([REMEDIES[held.code].advice, *earlier])
 
 
-def fork_warning(undone: list[str]) -> str:
-    return (
-        f"The work of {', '.join(undone)} has been undone since, but a fork from this revision "
-        "takes it as done. To do it again, fork an earlier one."
-    )
-
-
 def unserved(flows: Sequence[str]) -> str:
     return f"No live worker can serve {', '.join(flows)}: none has it in a version that fits."
 

@@ -20,7 +20,6 @@ from stepwell_console.cli.invocation import (
     Yes,
     command,
 )
-from stepwell_console.finding import undone_since
 from stepwell_console.typed import read_duration, read_labels, read_time
 
 app = typer.Typer()
@@ -241,13 +240,15 @@ def fork(
     id: RunId,
     revision: Annotated[int, Argument(help="The revision to start from.")],
     writes: Annotated[str | None, Option(help=f"Fields to write first. {JSON_HELP}")] = None,
+    accept: Annotated[
+        list[str] | None,
+        Option(metavar="NODE", help="A once-effect to repeat, or an undone node to take as done."),
+    ] = None,
     new_id: NewId = None,
     yes: Yes = False,
 ) -> None:
     """Start a new run from an earlier revision of one, and print its id."""
     run = cli.run(id)
     written = None if writes is None else given_json(writes, "the writes")
-    if run.describe().failure and (undone := undone_since(run, revision)):
-        cli.out.note(words.fork_warning(undone))
     cli.out.confirm(yes, f"Fork run {id}? Its effects after revision {revision} will happen again.")
-    _started(cli, run.fork(revision, writes=written, id=new_id))
+    _started(cli, run.fork(revision, writes=written, id=new_id, accept=accept or ()))

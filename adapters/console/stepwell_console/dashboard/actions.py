@@ -89,7 +89,8 @@ def _check_same_suspension(viewer: Viewer, run: Handle[Any, Any]) -> None:
 
 def fork(viewer: Viewer) -> Response:
     writes = read_json(viewer.given("writes") or "{}", "the writes")
-    forked = viewer.run().fork(viewer.number("revision") or 0, writes=writes)
+    accept = [name.strip() for name in (viewer.given("accept") or "").splitlines() if name.strip()]
+    forked = viewer.run().fork(viewer.number("revision") or 0, writes=writes, accept=accept)
     return viewer.redirect("run", id=forked.id)
 
 

@@ -14,7 +14,7 @@ from stepwell.errors import Compacted, InvalidArgument, RunNotFound, StreamClose
 from stepwell_console import words
 from stepwell_console.dashboard.drawing import draw
 from stepwell_console.dashboard.viewer import Viewer
-from stepwell_console.finding import ENDED, STATUSES, find_runs, result_of, undone_since
+from stepwell_console.finding import ENDED, STATUSES, find_runs, result_of
 from stepwell_console.narration import narrate
 from stepwell_console.typed import read_labels, read_past
 
@@ -75,7 +75,6 @@ def run(viewer: Viewer) -> Response:
         at=at,
         state=state,
         moments=[(moment, narrate(moment.events)) for moment in moments],
-        undone=undone_since(handle, at) if at and path.undone else [],
         older=older,
         before=before if before <= found.revision else None,
         children=children,

@@ -1,6 +1,6 @@
 """Handles on runs. Each method is written once, as an operation on a store."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, Self, Unpack
 
 from typing_extensions import TypeVar
@@ -43,14 +43,18 @@ class Handle(BaseHandle[S, O]):
         *,
         writes: Mapping[Any, Any] | None = None,
         id: str | None = None,
+        accept: Collection[str] | str = (),
         **options: Unpack[StartArguments],
     ) -> Self:
         """Start a new run from where this one stood at `revision`, after `writes` like a node's.
 
         It has keys and children of its own, and undoes only what it does itself. It takes this
         run's labels, priority and `at`, unless others are given.
+
+        Raises `CannotFork` if it would take as done a node that has been undone since, or could
+        repeat a once-effect, unless `accept` names each such node.
         """
-        return self._drive(past.fork(self, revision, writes, id, options))  # type: ignore[no-any-return]
+        return self._drive(past.fork(self, revision, writes, id, accept, options))  # type: ignore[no-any-return]
 
     def watch(self, *, after: int = 0) -> Receiver[HistoryEntry]:
         """The run's moments after a revision, as they commit, until it ends."""
@@ -94,10 +98,11 @@ class AsyncHandle(BaseHandle[S, O]):
         *,
         writes: Mapping[Any, Any] | None = None,
         id: str | None = None,
+        accept: Collection[str] | str = (),
         **options: Unpack[StartArguments],
     ) -> Self:
         """`Handle.fork`, awaited."""
-        return await self._drive(past.fork(self, revision, writes, id, options))  # type: ignore[no-any-return]
+        return await self._drive(past.fork(self, revision, writes, id, accept, options))  # type: ignore[no-any-return]
 
     def watch(self, *, after: int = 0) -> AsyncReceiver[HistoryEntry]:
         """`Handle.watch`, for `async for`."""

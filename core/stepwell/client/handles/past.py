@@ -1,6 +1,6 @@
 """A handle's operations on its run's past: reading it, branching from it and going back to it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, TypeVar
 
 import attrs
@@ -18,9 +18,10 @@ from stepwell.format.exports import Export, dump_export
 from stepwell.graph.graph import Graph
 from stepwell.limits import check_actor, check_count, check_reason
 from stepwell.machine import Moment, Run, decide
+from stepwell.machine.lifecycle.fork import children_since, effect_name, effects_since, undone_since
 from stepwell.machine.lifecycle.retry import check_retriable, retry_point
 from stepwell.machine.model.commands import Fork, RetryRun
-from stepwell.machine.model.events import Adopted, Baseline, ChildrenStarted, Started
+from stepwell.machine.model.events import Adopted, Baseline, ChildrenStarted, Event, Started
 from stepwell.machine.model.run import Origin
 from stepwell.times import to_datetime
 
@@ -59,13 +60,21 @@ def fork(
     revision: int,
     writes: Mapping[Any, Any] | None,
     id: str | None,
+    accept: Collection[str] | str,
     options: StartArguments,
 ) -> Op[H]:
-    store = self._store
+    store, is_named = self._store, id is not None
     id = store.new_id() if id is None else check_own_id("a run's id", id)
     if not isinstance(writes, Mapping | None):
         raise InvalidArgument("fork takes a mapping as writes=")
-    graph, source, at = yield from _at(self, revision)
+    accepted = [accept] if isinstance(accept, str) else accept
+    if not isinstance(accepted, Collection) or not all(isinstance(n, str) for n in accepted):
+        raise InvalidArgument("fork takes the names of nodes as accept=")
+    check_count("a revision", revision)
+    yield from self._header()
+    moments = yield from store.moments(self.scope, self.id, 0, None)
+    source, at = run_at(Run(self.scope, self.id), moments, revision)
+    graph = yield from self._graph(source.fingerprint)
     now = yield from store.now()
     inherited: StartArguments = {
         "priority": source.options.priority,
@@ -74,10 +83,65 @@ def fork(
     inherited["at"] = None if source.options.at is None else to_datetime(source.options.at)
     checked = attrs.evolve(options_of(inherited | options, now), origin=Origin(self.id, revision))
     command = Fork(source, at, writes_of(graph, self._program, writes or {}), checked)
+    # A repeat of a call that has made its fork starts nothing, whatever has happened since.
+    if not is_named or (yield from store.header(self.scope, id)) is None:
+        later = _events_after(moments, revision)
+        command.undone = yield from _undone(self, source, later)
+        command.repeated = yield from _repeated(self, graph, source, later)
+        command.accepted = accepted
     [created] = yield from create(store, graph, [decide(graph, Run(self.scope, id), command, now)])
     handle = self._relative(id, self._program or self.flow)
     handle.created = created
     return handle
+
+
+def _events_after(moments: Sequence[StoredMoment], revision: int) -> list[Event]:
+    return [e for m in moments if m.revision > revision for e in load_events(m.format, m.events)]
+
+
+def _undone(self: BaseHandle[S, O], source: Run, later: Sequence[Event]) -> Op[set[str]]:
+    """A source that is itself a fork relies on the work of its own source too."""
+    undone, seen = undone_since(source, later), {source.id}
+    while (origin := source.options.origin) and origin.run_id not in seen:
+        seen.add(origin.run_id)
+        if (yield from self._store.header(self.scope, origin.run_id)) is None:
+            break
+        moments = yield from self._store.moments(self.scope, origin.run_id, 0, None)
+        # It may have been pruned, and its id used again.
+        if not moments or moments[0].at > source.started_at:
+            break
+        # If that revision has been compacted, the baseline owes all that it did.
+        revision = next((m.revision for m in moments if m.revision >= origin.revision), None)
+        if revision is None:
+            break
+        source, _ = run_at(Run(self.scope, origin.run_id), moments, revision)
+        undone |= undone_since(source, _events_after(moments, revision))
+    return undone
+
+
+def _repeated(
+    self: BaseHandle[S, O], graph: Graph, source: Run, later: Sequence[Event]
+) -> Op[set[str]]:
+    """The once-effects of the run and its descendants that a fork of `source` could repeat."""
+    store, repeated = self._store, effects_since(graph, source, later)
+    families, graphs = [(source.id, children_since(source, later))], dict[str, Graph]()
+    for parent, children in families:
+        if not children:
+            continue
+        for fingerprint in set(children.values()) - graphs.keys():
+            graphs[fingerprint] = yield from self._graph(fingerprint)
+        ids = [id for id, _ in (yield from store.children(self.scope, parent)) if id in children]
+        histories = dict(zip(ids, (yield from store.histories(self.scope, ids)), strict=True))
+        for id, fingerprint in children.items():
+            graph = graphs[fingerprint]
+            nodes: Collection[str] = graph.once  # Of a pruned child, nothing more is known.
+            if moments := histories.get(id):
+                child, _ = run_at(Run(self.scope, id), moments, 1)
+                events = _events_after(moments, 1)
+                nodes = effects_since(graph, child, events)
+                families.append((id, children_since(child, events)))
+            repeated |= {effect_name(graph, node) for node in nodes}
+    return repeated
 
 
 def retry(

@@ -47,6 +47,12 @@ class Fork:
     at: int
     writes: NodeResult
     options: StartOptions
+    undone: Collection[str] = ()
+    """The nodes that were done by then, and have been undone since."""
+    repeated: Collection[str] = ()
+    """The once-effects that may have happened since, and that the fork could repeat."""
+    accepted: Collection[str] = ()
+    """Those of either kind that the caller has named."""
 
 
 @attrs.define
