@@ -293,6 +293,10 @@ class Model:
                 raise Fails(code)
         if len({r["writes"]["plain"] for r in good.values() if "plain" in r["writes"]}) > 1:
             raise Fails("write_conflict")
+        for field in ("first", "total"):
+            writes = [r["writes"].get(field) for r in good.values()]
+            if len({w["replace"] for w in writes if isinstance(w, dict)}) > 1:
+                raise Fails("write_conflict")
         old, visits = self.state, dict(self.visits)
         for node in results:
             self.leave(node)

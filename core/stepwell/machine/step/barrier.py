@@ -70,10 +70,14 @@ def _check_conflicts(draft: Draft, results: list[tuple[str, NodeResult]]) -> Non
     writers: dict[str, tuple[str, NodeResult]] = {}
     for node, result in results:
         for name, value in result.writes.items():
+            has_reducer = draft.graph.fields[name].reducer is not None
+            if has_reducer and name not in result.replaced:
+                continue
             other, theirs = writers.setdefault(name, (node, result))
-            if draft.graph.fields[name].reducer is None and not same(theirs.writes[name], value):
+            if not same(theirs.writes[name], value):
+                remedy = "let only one Replace it" if has_reducer else "give the field a reducer"
                 message = (
                     f"nodes {other!r} and {node!r} wrote different values to {name!r} in one "
-                    "superstep; give the field a reducer"
+                    f"superstep; {remedy}"
                 )
                 raise RunFailure(Failure("write_conflict", message, node))
