@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-import threading
 from datetime import timedelta
 
 import pytest
@@ -138,11 +137,9 @@ def test_one_function_is_several_nodes_each_with_its_config(world):
 
 @pytest.mark.parametrize("kind", ["def", "async", "stubborn"])
 def test_an_attempt_times_out_and_its_late_result_is_ignored(world, kind):
-    release = threading.Event()
-
     def blocking(state, ctx):
         if ctx.attempt == 1:
-            release.wait(30)
+            until(lambda: ctx.cancelled)
         return {"total": ctx.attempt}
 
     async def awaiting(state, ctx):
@@ -154,7 +151,7 @@ def test_an_attempt_times_out_and_its_late_result_is_ignored(world, kind):
         return {"total": ctx.attempt}
 
     node = blocking if kind == "def" else awaiting
-    flow = line(node, lambda state: release.set(), timeout=0.5, retry=QUICK)
+    flow = line(node, lambda state: None, timeout=0.5, retry=QUICK)
     run = world.open(flow).start(flow, State())
     assert result(run).total == 2
     assert [event.failure.code for event in events(run, Retrying)] == ["node_timeout"]

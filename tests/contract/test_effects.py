@@ -1,13 +1,11 @@
 """`effect="once"`: a node that is never run again on a guess."""
 
-import threading
-
 import pytest
 
 from stepwell import START, Call, Fail, Flow, Retry, Route, activity, errors
 from stepwell.events import Resolved
 from tests.support.flows import F, State, events, failure, line, marks, result
-from tests.support.waiting import DEADLINE, reaching, until
+from tests.support.waiting import reaching, until
 
 
 def once(*behaviours, **options):
@@ -73,11 +71,14 @@ def test_resolving_may_retry_under_the_same_key_or_fail(world):
 
 
 def test_a_timeout_is_an_unknown_outcome_even_if_timeouts_are_safe(world):
-    release = threading.Event()
-    flow = line(lambda s: release.wait(DEADLINE), effect="once", timeout=0.05, safe_errors=OSError)
+    flow = line(
+        lambda s, ctx: until(lambda: ctx.cancelled),
+        effect="once",
+        timeout=0.05,
+        safe_errors=OSError,
+    )
     run = world.open(flow).start(flow, State())
     assert "NodeTimeout" in reaching(run, "suspended").suspension.reason
-    release.set()
 
 
 def test_a_parent_shows_its_suspended_child_and_wakes_when_that_is_resolved(world):

@@ -1,13 +1,11 @@
 """Nothing that `Runner` hands out is part of its record. On PostgreSQL all comes from text."""
 
-import threading
-
 import attrs
 
 from stepwell import START, Ask, Call, Flow, Wait
 from stepwell.testing import Runner
 from tests.support.flows import F, State, line
-from tests.support.waiting import DEADLINE, until
+from tests.support.waiting import until
 
 
 def vandalise(value):
@@ -65,16 +63,11 @@ def test_changing_what_was_handed_out_changes_no_run():
 
 
 def test_changing_evidence_changes_no_later_description():
-    may_return = threading.Event()
-
-    def late(state):
-        may_return.wait(DEADLINE)
+    def late(state, ctx):
+        until(lambda: ctx.cancelled)
         return {"anything": ["late"]}
 
-    slow, other = line(late, effect="once", timeout=0.01), line(lambda s: None, name="b", timeout=9)
-    runner = Runner([slow, other])
-    run = runner.start(slow, State())
-    may_return.set()
-    # The runner's loop, which takes late results, turns only while a node runs on it.
-    vandalise(until(lambda: runner.start(other, State()) and run.describe().evidence))
+    slow = line(late, effect="once", timeout=0.05)
+    run = Runner([slow]).start(slow, State())
+    vandalise(run.describe().evidence)
     assert run.describe().evidence[0].result == {"anything": ["late"]}

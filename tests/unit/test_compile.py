@@ -35,7 +35,7 @@ def test_all_faults_are_reported_at_once():
 
     B = refs(Bad)
     flow = Flow("bad", Bad, output=B.nothing)
-    marks(flow, "a", "b", "island", "a")
+    marks(flow, "a", "b", "island")
     flow.node(twice, name="one"), flow.node(twice, name="two")
     flow.node(generator), flow.node(lambda: None, name="nullary")
     flow.signal("timeout"), flow.signal("s", into=F.n)
@@ -52,7 +52,6 @@ def test_all_faults_are_reported_at_once():
     expected = [
         "field 'handle': type cannot be stored",
         "field 'count': reducers.sum() needs",
-        "node 'a': the name is taken",
         "node 'generator': it is a generator",
         "node 'nullary': it must take (state) or (state, ctx)",
         "signal 'timeout': the name is taken",

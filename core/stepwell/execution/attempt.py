@@ -4,7 +4,6 @@ import asyncio
 import contextvars
 import functools
 import inspect
-import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeAlias
 
@@ -14,22 +13,24 @@ from stepwell.errors import Fail, InvalidArgument, NodeTimeout, TooLarge, printa
 from stepwell.execution.context import Context, log_fields
 from stepwell.execution.deploys import upgraded_state
 from stepwell.execution.items import stored_item
-from stepwell.execution.results import failed, result_of
+from stepwell.execution.results import deciding_error, failed, inner_errors, result_of
 from stepwell.execution.threads import returns_to
 from stepwell.execution.validation import check_state_accepts
 from stepwell.execution.view import View
 from stepwell.graph.compiler import Program
 from stepwell.graph.parts import Body
 from stepwell.limits import MAX_GENERATIONS
+from stepwell.logs import log
 from stepwell.machine import Run, Task
 from stepwell.machine.model.commands import AttemptReport
 from stepwell.machine.model.results import NodeResult
 from stepwell.values.shape import Json, Shape
 from stepwell.values.text import over_limit
 
-log = logging.getLogger("stepwell")
-
 Called: TypeAlias = AttemptReport | Awaitable[object]
+
+_OVERDUE: set[asyncio.Task[AttemptReport]] = set()
+"""The attempts that outlive their timeouts. An event loop holds its tasks only weakly."""
 
 
 class AttemptHost(Protocol):
@@ -163,17 +164,28 @@ class Attempt:
         begun = asyncio.Event()
         running = asyncio.create_task(self._run_and_tell(begun))
         await begun.wait()
-        await asyncio.wait([running], timeout=timeout)
+        return await self.wait_for(running, timeout)
+
+    async def wait_for(self, running: asyncio.Task[AttemptReport], seconds: float) -> AttemptReport:
+        """The report of the task that runs this attempt, or else after `seconds` a timeout."""
+        await asyncio.wait([running], timeout=seconds)
         if running.done():
             return running.result()
-        report = self._fail(NodeTimeout(f"the attempt took longer than {timeout:g} s"))
-        self.interrupt()
+        report = self.time_out()
         if not self._awaiting:
             running.cancel()  # It waits for a thread, which will tell of its own result.
+        _OVERDUE.add(running)
         running.add_done_callback(self._overdue)
         return report
 
+    def time_out(self) -> AttemptReport:
+        """Give the attempt up. Whatever it reports afterwards is for `tell_late`."""
+        report = self._fail(NodeTimeout(f"the attempt took longer than {self.timeout:g} s"))
+        self.interrupt()
+        return report
+
     def _overdue(self, running: asyncio.Task[AttemptReport]) -> None:
+        _OVERDUE.discard(running)
         if not running.cancelled():
             self.tell_late(running.result())
 
@@ -245,7 +257,7 @@ class Attempt:
         run, visit = self.task.run, self.task.visit
         result, self._reported = failed(visit.node, error), True
         if not self._interrupted and result.failure:
-            self.error = error
+            self.error = deciding_error(error)
             log.warning(
                 "%s %d of run %r failed: %s\n    %s",
                 *("attempt" if visit.undoes is None else "undo attempt", visit.attempt, run.id),
@@ -253,7 +265,16 @@ class Attempt:
                 extra=log_fields(self.task),
             )
         # Only the node can vouch that nothing happened. A timeout or a bad return cannot.
-        safe: tuple[type, ...] = (Fail, *(self.node.safe_errors if self.node else ()))
-        harmless = not self._begun or (isinstance(error, safe) and not returned)
-        final = isinstance(error, Fail)
+        # Nor can a safe error in a group, whose other tasks may have been cancelled half way.
+        refusals = [isinstance(inner, Fail) for inner in inner_errors(error)]
+        vouched = all(refusals) or isinstance(error, self.node.safe_errors if self.node else ())
+        harmless = not self._begun or (vouched and not returned)
+        final = any(refusals) or not (self._interrupted or self._is_worth_retrying(error))
         return AttemptReport(visit, result, final, harmless and not isinstance(error, NodeTimeout))
+
+    def _is_worth_retrying(self, error: BaseException) -> bool:
+        node, is_undo = self.node, self.task.visit.undoes is not None
+        retry = node and (node.undo_retry if is_undo else node.retry)
+        if not retry or isinstance(error, retry.on):
+            return True
+        return all(isinstance(inner, retry.on) for inner in inner_errors(error))

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from stepwell.errors import ChildFailure, InvalidArgument, InvalidValue
+from stepwell.errors import ChildFailure, InvalidArgument, InvalidValue, UnknownFlow
 from stepwell.execution.inputs import first_state
 from stepwell.graph.compiler import Program
 from stepwell.graph.flow import Definition
 from stepwell.graph.graph import Graph
 from stepwell.graph.returns import All, Call, Map
+from stepwell.graph.signatures import place_of
+from stepwell.graph.versions import differences
 from stepwell.limits import check_count
 from stepwell.machine.model.results import Callee, Calls
 from stepwell.values.annotations import Shapes
@@ -21,6 +23,35 @@ Callees = Callable[[Program], Program]
 """Called with each flow that a node calls. The driver returns the program that will run."""
 
 _CHILD_FAILURES = Shapes().of(list[ChildFailure])
+
+
+def refuse_namesake(called: Program, deployed: Mapping[str, Program]) -> None:
+    """Raise if this driver would run other functions for a child than those that were called.
+
+    A child names its flow by a fingerprint, which covers no code. `deployed` is by fingerprint.
+    """
+    graph = called.graph
+    if (same := deployed.get(graph.fingerprint)) is called:
+        return
+    # Without that version, any that differs only by added fields would adopt the child.
+    takers = (
+        [same]
+        if same
+        else [
+            program
+            for program in deployed.values()
+            if program.graph.name == graph.name and not differences(graph.document, program.graph)
+        ]
+    )
+    for taker in takers:
+        for name, node in called.nodes.items():
+            ours, theirs = place_of(node.function), place_of(taker.nodes[name].function)
+            if ours != theirs:
+                raise UnknownFlow(
+                    f"the {graph.name!r} that was called is not the one that is served: its node "
+                    f"{name!r} is at {ours[0]}:{ours[1]}, not {theirs[0]}:{theirs[1]}; "
+                    "serve the one that is called, or give it a name of its own"
+                )
 
 
 def calls_of(graph: Graph, asked: Call | All | Map, callees: Callees) -> tuple[Calls, int]:
@@ -86,4 +117,5 @@ def _each_call(asked: Call | All | Map) -> Iterable[tuple[Any, Any, object]]:
 
 def _check_fits(graph: Graph, field: str | None, shape: Shape, what: str) -> None:
     if field and not assignable(shape, write := graph.fields[field].write):
-        raise InvalidValue(f"field {field!r} takes {write.name}, so not {what}, {shape.name}")
+        other = f"another type named {shape.name}" if shape.name == write.name else shape.name
+        raise InvalidValue(f"field {field!r} takes {write.name}, so not {what}, {other}")

@@ -9,6 +9,8 @@ from typing_extensions import TypeVar
 from stepwell.errors import Failure
 from stepwell.execution.inputs import check_own_id
 from stepwell.execution.items import shape_of
+from stepwell.graph.signatures import NodeContext
+from stepwell.logs import SafeLogger
 from stepwell.machine import Task
 from stepwell.times import to_datetime
 from stepwell.values.shape import Shape
@@ -26,13 +28,7 @@ def log_fields(task: Task) -> dict[str, object]:
     return {"scope": run.scope, "run_id": run.id, "node": visit.node, "attempt": visit.attempt}
 
 
-class _Logger(logging.LoggerAdapter[logging.Logger]):
-    def process(self, msg: Any, kwargs: Any) -> Any:
-        """The standard adapter would drop a call's own `extra`."""
-        return msg, {**kwargs, "extra": {**(self.extra or {}), **(kwargs.get("extra") or {})}}
-
-
-class Context(Generic[R_co]):
+class Context(NodeContext, Generic[R_co]):
     """What a node knows about its attempt. The type argument is the type of `resources`."""
 
     __slots__ = ("_cancelled", "_config", "_now", "_outlet", "_resources", "_task")
@@ -55,7 +51,7 @@ class Context(Generic[R_co]):
     @property
     def log(self) -> "logging.LoggerAdapter[logging.Logger]":
         """A logger whose records have `scope`, `run_id`, `node` and `attempt`."""
-        return _Logger(logging.getLogger("stepwell.node"), log_fields(self._task))
+        return SafeLogger(logging.getLogger("stepwell.node"), log_fields(self._task))
 
     @property
     def run_id(self) -> str:

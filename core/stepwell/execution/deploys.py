@@ -1,6 +1,5 @@
 """Finds the deployed version of a flow that can adopt a run of another."""
 
-import logging
 from collections.abc import Iterable, Sequence
 
 from stepwell.errors import printable
@@ -9,6 +8,7 @@ from stepwell.format import LARGEST_RUN
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
 from stepwell.graph.versions import differences
+from stepwell.logs import log
 from stepwell.machine import Run
 from stepwell.machine.lifecycle.adoption import why_not_adoptable
 from stepwell.machine.model.commands import Adopt
@@ -16,9 +16,8 @@ from stepwell.machine.model.messages import Message
 from stepwell.values import read_given, to_stored
 from stepwell.values.containers import ANY
 from stepwell.values.shape import Json
+from stepwell.values.sizes import screen_size
 from stepwell.values.text import measure
-
-log = logging.getLogger("stepwell")
 
 
 def examine(
@@ -31,10 +30,11 @@ def examine(
         if reason is None:
             upgrading = bool(differences(old.document, program.graph))
             try:
-                state = to_stored(
-                    program.state, upgraded_state(program, run.state, upgrading), "state"
-                )
-                measure("the state", state, max(program.graph.max_bytes, LARGEST_RUN))
+                upgraded = upgraded_state(program, run.state, upgrading)
+                limit = max(program.graph.max_bytes, LARGEST_RUN)
+                screen_size("the state", upgraded, limit)
+                state = to_stored(program.state, upgraded, "state")
+                measure("the state", state, limit)
                 return program, Adopt(state, upgrading)
             except (Exception, SystemExit) as error:
                 failure = failed(old.name, error).failure

@@ -7,6 +7,7 @@ from stepwell.limits import check_id
 from stepwell.machine.model.run import CHILD_MARK
 from stepwell.values import from_outside, read_given, to_stored
 from stepwell.values.shape import Json
+from stepwell.values.sizes import screen_size
 from stepwell.values.text import measure
 
 
@@ -21,6 +22,7 @@ def first_state(
     graph: Graph, program: Program | None, input: object, place: str
 ) -> tuple[Json, int]:
     """The stored state for `input`, and its size. Without a program, `input` is JSON."""
+    screen_size("the input", input, graph.max_bytes)
     shape = graph.kind.input_shape((program or graph).state)
     if program and shape is program.state and type(input) is dict:
         input = read_given(shape, input, place)  # A dict may stand for the state's class.

@@ -9,14 +9,18 @@ from stepwell.limits import MAX_BYTES
 from stepwell.machine import Task
 from stepwell.values import to_stored
 from stepwell.values.annotations import Shapes
+from stepwell.values.constraints import Constrained
 from stepwell.values.containers import ANY
 from stepwell.values.shape import Json, Shape, Unstorable
+from stepwell.values.sizes import screen_size
 from stepwell.values.text import measure
 
 
 @functools.lru_cache(maxsize=1024)
 def _cached_shape(annotation: Any) -> Shape:
-    return Shapes().of(annotation)
+    shapes = Shapes()
+    shape, constraint = shapes.of(annotation), shapes.constraint(annotation)
+    return Constrained(shape, constraint) if constraint else shape
 
 
 def shape_of(annotation: Any) -> Shape:
@@ -27,6 +31,7 @@ def shape_of(annotation: Any) -> Shape:
 
 
 def stored_item(shape: Shape, value: object, max_bytes: int = MAX_BYTES) -> tuple[Json, int]:
+    screen_size("the value", value, max_bytes)
     stored = to_stored(shape, value, "value")
     return stored, measure("the value", stored, max_bytes)
 

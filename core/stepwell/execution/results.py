@@ -5,7 +5,14 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any
 
-from stepwell.errors import Failure, InvalidArgument, InvalidValue, StepwellError, UnknownSignal
+from stepwell.errors import (
+    Fail,
+    Failure,
+    InvalidArgument,
+    InvalidValue,
+    StepwellError,
+    UnknownSignal,
+)
 from stepwell.execution.calls import Callees, calls_of
 from stepwell.execution.inputs import check_own_id
 from stepwell.graph.compiler import Program
@@ -19,11 +26,13 @@ from stepwell.values import from_outside, to_stored
 from stepwell.values.containers import ANY
 from stepwell.values.scalars import STR
 from stepwell.values.shape import Json
+from stepwell.values.sizes import screen_size
 from stepwell.values.text import measure
 
 _NOTHING = NodeResult()
 _LONGEST_MESSAGE = 4_000
 _LONGEST_TRACEBACK = 32_000
+_MOST_INNER_ERRORS = 10
 
 
 def result_of(
@@ -79,8 +88,12 @@ def stored_write(
 
     It is a Python value of `program`, which may be of another version, or with no program JSON.
     """
+    screen_size(place, value, graph.max_bytes)
     if program and (field := program.fields.get(name)):
-        value = to_stored(field.shape if whole else field.write, value, place)
+        shape = field.shape if whole else field.write
+        if name in program.state.constrained and (whole or field.reducer is None):
+            shape = program.state.constrained[name]
+        value = to_stored(shape, value, place)
     if not program or program.graph is not graph:
         field = graph.fields[name]
         value = from_outside(field.shape if whole else field.write, value, place)
@@ -113,6 +126,7 @@ def _request(graph: Graph, parking: Parking, callees: Callees | None) -> tuple[W
         if not signals:
             raise InvalidArgument("Wait needs a signal; to wait for a time, return Sleep")
     elif isinstance(parking, Ask):
+        screen_size("the question", [parking.prompt, parking.data], graph.max_bytes)
         question = StoredQuestion(
             None if parking.id is None else check_own_id("a question's id", parking.id),
             graph.field(parking.into).name,
@@ -134,14 +148,42 @@ def _deadline(what: str, time: Duration | datetime) -> Deadline:
     return Deadline(span(what, time), relative=True)
 
 
+def inner_errors(error: BaseException) -> list[BaseException]:
+    """The exceptions in a group, however deep, each once. Any other exception stands for itself."""
+    found, seen, pending = [], set(), [error]
+    while pending:
+        if id(error := pending.pop()) in seen:
+            continue
+        seen.add(id(error))
+        if isinstance(error, BaseExceptionGroup):
+            pending += reversed(error.exceptions)
+        else:
+            found.append(error)
+    return found
+
+
+def deciding_error(error: BaseException) -> BaseException:
+    """The `Fail` in a group, if it has one, since that ends the attempts. Otherwise `error`."""
+    return next((inner for inner in inner_errors(error) if isinstance(inner, Fail)), error)
+
+
+def _message(error: BaseException) -> str:
+    message = str(traceback.TracebackException(type(error), error, None, lookup_lines=False))
+    if not isinstance(error, BaseExceptionGroup):
+        return message
+    shown = inner_errors(error)[:_MOST_INNER_ERRORS]
+    return f"{message}: " + "; ".join(f"{type(e).__name__}: {_message(e)}" for e in shown)
+
+
 def failed(node: str, error: BaseException) -> NodeResult:
     """This cannot fail: `traceback` copes with any exception, and the text is cut to size."""
     # The first frame is the engine's own call.
     frames = error.__traceback__ and error.__traceback__.tb_next
     report = traceback.TracebackException(type(error), error, frames)
+    error = deciding_error(error)
     failure = Failure(
         code=error.code if isinstance(error, StepwellError) else "node_failed",
-        message=storable(str(report)),
+        message=storable(_message(error)),
         node=node,
         type=storable(type(error).__name__),
         traceback=storable("".join(report.format()), _LONGEST_TRACEBACK),

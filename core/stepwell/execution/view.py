@@ -7,7 +7,7 @@ from stepwell.errors import StepwellError
 from stepwell.graph.compiler import Program
 from stepwell.machine.model.events import Event, Patched
 from stepwell.machine.model.patches import Change, changed_by
-from stepwell.values import from_stored
+from stepwell.values import check_constraint, from_stored
 from stepwell.values.containers import Entries, Items, Members
 from stepwell.values.shape import Json, Shape
 
@@ -38,6 +38,9 @@ class View:
             state = shape.cls(
                 **{field.alias: self._value(field.name) for field in shape.attributes}
             )
+            if shape.constrained:
+                for name, field_shape in shape.constrained.items():
+                    check_constraint(field_shape, getattr(state, name), name)
         except Exception:
             # A whole decode fills in defaults, or raises the `DecodeError` that says what is wrong.
             return from_stored(shape, self._stored, "state")

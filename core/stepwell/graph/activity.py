@@ -1,7 +1,6 @@
 """An activity is a flow of one node, made from a function of one input."""
 
 import functools
-import inspect
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import (
     Annotated,
@@ -21,16 +20,19 @@ from stepwell.errors import InvalidArgument, InvalidFlow
 from stepwell.graph.compiler import Program
 from stepwell.graph.flow import Definition, Flow, caller_names
 from stepwell.graph.limit import Limit
-from stepwell.graph.parts import START, Body, asks_for_context
+from stepwell.graph.parts import START, Body
 from stepwell.graph.retry import Retry
+from stepwell.graph.signatures import asks_for_context, module_of, names_for
 from stepwell.times import Duration
 from stepwell.values.annotations import Shapes
+from stepwell.values.hints import read_hints, read_signature
 from stepwell.values.shape import Misfit, Unstorable
 
 I = TypeVar("I")  # noqa: E741
 O = TypeVar("O")  # noqa: E741
 INPUT, OUTPUT = "input", "output"
-_OPTIONS = {"version", "limits", "retry", "timeout", "effect", "safe_errors"}
+_FLOW_OPTIONS = ("version", "limits", "max_bytes")
+_OPTIONS = {*_FLOW_OPTIONS, "retry", "timeout", "effect", "safe_errors"}
 
 
 class Activity(Definition[I, O]):
@@ -40,17 +42,18 @@ class Activity(Definition[I, O]):
         self,
         function: Callable[..., Any],
         name: str,
-        types: Mapping[str, Any],
+        types: Mapping[str, Any] | None,
         namespace: Mapping[str, Any],
         **options: Any,
     ) -> None:
+        """Without `types` for its input and its output, it has those of the function."""
         functools.update_wrapper(self, function, updated=())
         # The state is made when it compiles: annotations may name classes that come later.
-        own = {key: options.pop(key) for key in ("version", "limits") if key in options}
+        own = {key: options.pop(key) for key in _FLOW_OPTIONS if key in options}
         flow = Flow(name, object, output=OUTPUT, **own)
         flow.edge(START, flow.node(name=name, **options)(function))
         super().__init__(attrs.evolve(flow._parts, input=INPUT, namespace=namespace))
-        self.function, self._types = function, dict(types)
+        self.function, self._types = function, types
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.function(*args, **kwargs)
@@ -63,11 +66,12 @@ class Activity(Definition[I, O]):
         if self._program is None:
             shapes = Shapes(self._parts.namespace)
             body = {
-                "__annotations__": self._types,
-                "__module__": getattr(self.function, "__module__", None),
+                "__annotations__": dict(self._types or _types_of(self.function)),
+                "__module__": module_of(self.function),
             }
             try:
-                hints = shapes.hints(type(self.name, (), body))
+                names = names_for(self.function, self._parts.namespace)
+                hints = read_hints(type(self.name, (), body), names)
                 output = shapes.of(hints[OUTPUT])
             except Unstorable as error:
                 raise InvalidFlow(self.name, [str(error)]) from None
@@ -80,6 +84,13 @@ class Activity(Definition[I, O]):
             self._parts.state = attrs.frozen(type("Activity", (), body | {OUTPUT: None}))
             self._program = attrs.evolve(super().compile(), output=output)
         return self._program
+
+
+def _types_of(function: Callable[..., Any]) -> dict[str, Any]:
+    signature = read_signature(function)
+    given = next(iter(signature.parameters.values())).annotation, signature.return_annotation
+    types = [Any if annotation is signature.empty else annotation for annotation in given]
+    return {INPUT: types[0], OUTPUT: types[1]}
 
 
 class _Decorator(Protocol):
@@ -107,6 +118,7 @@ def activity(
     name: str | None = ...,
     version: str | None = ...,
     limits: Limit | Sequence[Limit] = ...,
+    max_bytes: int = ...,
     retry: Retry | None = ...,
     timeout: Duration | None = ...,
     effect: Literal["once"] | None = ...,
@@ -115,8 +127,8 @@ def activity(
 def activity(function: Any = None, /, *, name: str | None = None, **options: Any) -> Any:
     """Make a function of `(input)` or `(input, ctx)` a flow of one node, for `Call` and `Map`.
 
-    Its annotations are the types of its input and its result. `version` and `limits` are a flow's
-    options, and the others a node's.
+    Its annotations are the types of its input and its result. `version`, `limits` and `max_bytes`
+    are a flow's options, and the others a node's.
     """
     namespace = caller_names()
     if unknown := options.keys() - _OPTIONS:
@@ -125,21 +137,19 @@ def activity(function: Any = None, /, *, name: str | None = None, **options: Any
     def make(function: Callable[..., Any]) -> Activity[Any, Any]:
         chosen = name or getattr(function, "__name__", "<lambda>")
         try:
-            takes_two = Body.of(function).takes_context
+            takes_two = Body.of(function, namespace).takes_context
         except InvalidArgument as error:
             problem = str(error).replace("(state", "(input")
             raise InvalidArgument(f"activity {chosen!r}: {problem}") from None
         if chosen == "<lambda>":
             raise InvalidArgument(f"{function!r} has no name: give the activity one with name=")
-        signature = inspect.signature(function)
-        if takes_two and not asks_for_context(signature):
+        if takes_two and not asks_for_context(function, namespace):
+            signature = read_signature(function)
             raise InvalidArgument(
                 f"activity {chosen!r} must take (input) or (input, ctx), not {signature}; "
                 "put several arguments into a tuple or a class"
             )
-        given = next(iter(signature.parameters.values())).annotation, signature.return_annotation
-        types = [Any if annotation is signature.empty else annotation for annotation in given]
-        return Activity(function, chosen, {INPUT: types[0], OUTPUT: types[1]}, namespace, **options)
+        return Activity(function, chosen, None, namespace, **options)
 
     return make if function is None else make(function)
 
@@ -150,4 +160,5 @@ def stand_in(flow: Flow[Any, Any], function: Callable[..., Any]) -> Activity[Any
     result = parts.state if output is None else Shapes(parts.namespace).hints(parts.state)[output]
     while get_origin(result) is Annotated:  # Without its reducer.
         result = get_args(result)[0]
-    return Activity(function, flow.name, {INPUT: parts.state, OUTPUT: result}, parts.namespace)
+    types = {INPUT: parts.state, OUTPUT: result}
+    return Activity(function, flow.name, types, parts.namespace, max_bytes=parts.max_bytes)

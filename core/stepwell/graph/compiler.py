@@ -145,6 +145,9 @@ class _Compiler:
                     raise Unstorable("it has no annotation")
                 shape = self.state.fields[name] = shapes.of(hints[name])
                 self.fields[name] = Field(name, shape, find_reducer(hints[name], shape))
+                self.state.constrain(name, shapes.constraint(hints[name]))
+        # A constraint is on what the reducer makes of a write, so it is checked as validators are.
+        self.state.runs_code |= bool(self.state.constrained)
 
     def field(self, field: object) -> str | None:
         if field is None:
@@ -156,19 +159,19 @@ class _Compiler:
         return name
 
     def add_node(self, node: Node) -> None:
-        for function in (node.function, node.alias):
+        for function in (node.function, node.alias, *node.earlier):
             self.names[identity(function)].add(node.name)
-        if node.name in self.nodes or node.name in (START.value, END.value):
+        if node.name in (START.value, END.value):
             raise InvalidArgument("the name is taken; give this node another with name=")
         self.nodes[node.name] = node
-        self.bodies[node.name] = Body.of(node.function)
+        self.bodies[node.name] = Body.of(node.function, self.parts.namespace)
         if node.undo is not None:
             with self.checking(f"the undo of node {node.name!r}"):
-                self.undos[node.name] = Body.of(node.undo)
+                self.undos[node.name] = Body.of(node.undo, self.parts.namespace)
 
     def add_signal(self, signal: Signal) -> None:
-        if signal.name in self.signals or signal.name in (OK, ERROR, TIMEOUT):
-            raise InvalidArgument("the name is taken by another signal or an outcome")
+        if signal.name in (OK, ERROR, TIMEOUT):
+            raise InvalidArgument("the name is taken by an outcome")
         self.signals[signal.name] = {"into": self.field(signal.into), "keep": bool(signal.keep)}
 
     def endpoint(self, endpoint: Any, terminal: Terminal) -> str:
@@ -193,7 +196,7 @@ class _Compiler:
             to = self.endpoint(edge.target, END)
             for source in sources:
                 self.successors[source].add(to)
-            if isinstance(edge.on, Signal) and edge.on not in self.parts.signals:
+            if isinstance(edge.on, Signal) and edge.on not in self.parts.all_signals():
                 raise InvalidArgument(f"signal {edge.on.name!r} belongs to another flow")
             on = edge.on.name if isinstance(edge.on, Signal) else check_id("on=", edge.on)
             if len(sources) < len(edge.sources) or (len(sources) > 1 and START.value in sources):

@@ -1,17 +1,20 @@
 """`Flow`: where a user declares nodes, edges and signals."""
 
 import functools
+import inspect
 import itertools
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Literal, TypeVar, overload
+
+import attrs
 
 from stepwell.errors import InvalidArgument, TooLarge
 from stepwell.graph.compiler import Program, compile_parts
 from stepwell.graph.limit import Limit, check_limits
 from stepwell.graph.outline import Outline, outline_of
 from stepwell.graph.parts import Edge, Endpoint, Node, Parts, Signal
-from stepwell.graph.retry import Retry
+from stepwell.graph.retry import Retry, exception_classes
 from stepwell.limits import (
     MAX_BYTES,
     MAX_BYTES_CEILING,
@@ -32,6 +35,14 @@ def caller_names() -> dict[str, Any]:
     """String annotations may name classes that only our caller's caller can see."""
     frame = sys._getframe(2)
     return {} if frame.f_locals is frame.f_globals else dict(frame.f_locals)
+
+
+def _top_level() -> tuple[object, object]:
+    """The top-level code that is running, such as a module or a notebook's cell, and its module."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+        frame = frame.f_back
+    return frame.f_code, frame.f_globals.get("__name__")
 
 
 class Definition(Generic[S, O]):
@@ -134,6 +145,7 @@ class Flow(Definition[S, O]):
             limits=check_limits(limits),
         )
         super().__init__(parts)
+        self._declared_by: dict[tuple[str, str], tuple[object, object]] = {}
 
     def __repr__(self) -> str:
         return f"Flow({self.name!r})"
@@ -210,6 +222,10 @@ class Flow(Definition[S, O]):
             node = Node(
                 check_id("a node's name", chosen), function, alias, config, retry, limit, *options
             )
+            if self._declare("node", node.name):
+                [old] = [found for found in self._parts.nodes if found.name == node.name]
+                self._parts.nodes.remove(old)
+                node = attrs.evolve(node, earlier=(*old.earlier, old.function, old.alias))
             self._changing().nodes.append(node)
             return alias
 
@@ -245,8 +261,27 @@ class Flow(Definition[S, O]):
         A signal that comes before its wait is kept for it, unless `keep` is false.
         """
         signal = Signal(check_id("a signal's name", name), into, keep, self.name)
+        if self._declare("signal", signal.name):
+            [old] = [found for found in self._parts.signals if found.name == signal.name]
+            self._parts.signals.remove(old)
+            self._parts.earlier_signals.append(old)
         self._changing().signals.append(signal)
         return signal
+
+    def _declare(self, kind: str, name: str) -> bool:
+        """Take a name, and return whether this replaces an earlier declaration.
+
+        It does when a module runs new code, as a notebook does for each cell. Any other repeat is a
+        mistake, and is refused before it has changed the flow.
+        """
+        code, module = _top_level()
+        earlier = self._declared_by.get((kind, name))
+        if earlier and (earlier[0] is code or earlier[1] != module):
+            raise InvalidArgument(
+                f"flow {self.name!r} has a {kind} {name!r} already; give this one another name"
+            )
+        self._declared_by[kind, name] = code, module
+        return earlier is not None
 
     def _changing(self) -> Parts:
         self._program = None
@@ -256,9 +291,7 @@ class Flow(Definition[S, O]):
 def _check_effect(effect: object, safe_errors: Any) -> tuple[type[BaseException], ...]:
     if effect not in (None, "once"):
         raise InvalidArgument(f'effect= takes "once" or None, not {effect!r}')
-    safe = tuple(safe_errors) if isinstance(safe_errors, list | tuple | set) else (safe_errors,)
-    if not all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in safe):
-        raise InvalidArgument(f"safe_errors= takes exception classes, not {safe_errors!r}")
+    safe = exception_classes("safe_errors=", safe_errors)
     if safe and effect is None:
         raise InvalidArgument('safe_errors= needs effect="once"')
     return safe

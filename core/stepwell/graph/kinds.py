@@ -49,7 +49,7 @@ class ActivityKind(FlowKind):
         self.result_field, self.first_node = output, node
 
     def input_shape(self, state: Record) -> Shape:
-        return state.fields[self._input]
+        return state.constrained.get(self._input) or state.fields[self._input]
 
     def state_for(self, input: Json) -> Json:
         return {self._input: input, self._output: None}

@@ -2,7 +2,6 @@
 
 import enum
 import inspect
-import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
@@ -11,6 +10,8 @@ import attrs
 from stepwell.errors import InvalidArgument
 from stepwell.graph.limit import Limit
 from stepwell.graph.retry import Retry
+from stepwell.graph.signatures import asks_for_context
+from stepwell.values.hints import read_signature
 
 
 class Terminal(enum.Enum):
@@ -47,27 +48,21 @@ class Body:
     is_async: bool
 
     @classmethod
-    def of(cls, function: Callable[..., Any]) -> "Body":
+    def of(cls, function: Callable[..., Any], local: Mapping[str, Any] | None = None) -> "Body":
+        """`local` has the names, besides its module's, that its annotations may use."""
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise InvalidArgument("it is a generator; return the writes instead")
         try:
-            signature = inspect.signature(function)
+            signature = read_signature(function)
         except (TypeError, ValueError):
             raise InvalidArgument(f"{function!r} is not a function") from None
         # A second parameter with a default is left alone, as in `lambda state, n=n: ...`.
-        takes_context = not _binds(signature, 1) or asks_for_context(signature)
+        asks = asks_for_context(function, local or {})
+        takes_context = not _binds(signature, 1) if asks is None else asks
         if not _binds(signature, 1 + takes_context):
             raise InvalidArgument(f"it must take (state) or (state, ctx), not {signature}")
         is_async = any(map(inspect.iscoroutinefunction, [function, type(function).__call__]))
         return cls(function, takes_context, is_async)
-
-
-def asks_for_context(signature: inspect.Signature) -> bool:
-    """Whether the second parameter says, by its name or its annotation, that it is a context."""
-    second = list(signature.parameters.values())[1:2]
-    return any(
-        re.search(r"^_?(ctx|context):|Context|Ctx", f"{p.name}:{p.annotation}") for p in second
-    )
 
 
 def _binds(signature: inspect.Signature, count: int) -> bool:
@@ -91,6 +86,8 @@ class Node:
     safe_errors: tuple[type[BaseException], ...]
     undo: Callable[..., Any] | None
     undo_retry: Retry | None
+    earlier: tuple[Callable[..., Any], ...] = ()
+    """The functions that it had before it was defined again. Edges may still name them."""
 
     def matches(self, key: object) -> bool:
         """Whether `key` is its name or its function."""
@@ -125,6 +122,11 @@ class Parts:
     nodes: list[Node] = attrs.Factory(list)
     edges: list[Edge] = attrs.Factory(list)
     signals: list[Signal] = attrs.Factory(list)
+    earlier_signals: list[Signal] = attrs.Factory(list)
+    """Those that have been declared again. Edges may still name them."""
+
+    def all_signals(self) -> list[Signal]:
+        return self.signals + self.earlier_signals
 
 
 def identity(function: object) -> object:

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 
 import attrs
 
@@ -14,13 +15,28 @@ def _seconds(duration: Duration) -> float:
     return seconds("a retry's delay", duration, zero=True)
 
 
+def exception_classes(option: str, given: object) -> tuple[type[BaseException], ...]:
+    """The value of an option that takes one exception class or several."""
+    classes = tuple(given) if isinstance(given, list | tuple | set | frozenset) else (given,)
+    if not all(isinstance(cls, type) and issubclass(cls, BaseException) for cls in classes):
+        raise InvalidArgument(f"{option} takes exception classes, not {given!r}")
+    return classes
+
+
+def _retried(
+    given: Sequence[type[BaseException]] | type[BaseException],
+) -> tuple[type[BaseException], ...]:
+    return exception_classes("a retry's on=", given)
+
+
 @attrs.frozen
 class Retry:
     """Up to `attempts` attempts in all.
 
     The first pause is `delay`; each later one is `factor` times the last, up to `max_delay`
     (an hour, or `delay` if that is longer). `jitter` is the largest share of a pause that is cut
-    off, so that runs that failed together do not return together.
+    off, so that runs that failed together do not return together. `on` names the exceptions that
+    are worth another attempt; any other is final.
     """
 
     attempts: int = 3
@@ -32,6 +48,9 @@ class Retry:
         kw_only=True,
     )
     jitter: float = attrs.field(default=0.2, kw_only=True)
+    on: tuple[type[BaseException], ...] = attrs.field(
+        default=(BaseException,), converter=_retried, kw_only=True
+    )
 
     def __attrs_post_init__(self) -> None:
         check_count("attempts", self.attempts)

@@ -2,13 +2,15 @@
 
 import asyncio
 import contextvars
+import threading
+import time
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from stepwell.errors import InvalidArgument
-from stepwell.execution.attempt import Attempt
+from stepwell.execution.attempt import Attempt, Called
 from stepwell.execution.threads import Threads
 from stepwell.graph.activity import Activity, stand_in
 from stepwell.graph.compiler import Program
@@ -59,25 +61,29 @@ class Stubs:
 class Caller:
     """Runs one superstep's attempts to their end.
 
-    `def` nodes run on the test's thread, one after another, so that a debugger and a mock work as
-    usual; only one with a timeout needs a thread. Async nodes run together on a private loop.
+    `def` nodes run on the test's thread, one after another, so that a debugger, a mock and the
+    test's transaction work as usual. Async nodes run together on a private loop.
+
+    As on a worker, each attempt starts from the context variables that its driver began with, and
+    so sees none that a client or another attempt has set.
     """
 
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._variables = contextvars.copy_context()
         self.threads = Threads()
         weakref.finalize(self, self.threads.close)
 
     def attempt(self, attempts: list[Attempt]) -> list[tuple[Attempt, AttemptReport]]:
         done: list[tuple[Attempt, AttemptReport]] = []
-        later: dict[Attempt, Awaitable[AttemptReport]] = {}
+        later: dict[Attempt, Coroutine[Any, Any, AttemptReport]] = {}
         for attempt in attempts:
-            if attempt.timeout is not None:
-                later[attempt] = attempt.run()
-            elif isinstance(called := attempt.call(_NODE_ERRORS), AttemptReport):
+            variables, began = self._variables.copy(), time.monotonic()
+            called = variables.run(_call, attempt)
+            if isinstance(called, AttemptReport):
                 done.append((attempt, called))
             else:
-                later[attempt] = attempt.finish(called, _NODE_ERRORS)
+                later[attempt] = _finish(attempt, called, variables, time.monotonic() - began)
         if later:
             done += zip(later, self._complete(_gather([*later.values()])), strict=True)
         return done
@@ -86,21 +92,56 @@ class Caller:
         if self._loop is None:
             self._loop = asyncio.new_event_loop()
             weakref.finalize(self, self._loop.close)
-        try:
-            asyncio.get_running_loop()
-        except RuntimeError:
-            in_loop = False
-        else:
-            in_loop = True
-        if not in_loop:
+        if asyncio._get_running_loop() is None:
             return self._loop.run_until_complete(work)
         # One thread cannot run two loops.
         with ThreadPoolExecutor(1) as thread:
-            run = contextvars.copy_context().run
-            return thread.submit(run, self._loop.run_until_complete, work).result()
+            return thread.submit(self._loop.run_until_complete, work).result()
 
 
-async def _gather(attempts: list[Awaitable[AttemptReport]]) -> list[AttemptReport]:
+def _call(attempt: Attempt) -> Called:
+    # On a worker a `def` node finds no running loop, and so may call `asyncio.run`.
+    loop = asyncio._get_running_loop()
+    asyncio._set_running_loop(None)
+    try:
+        if attempt.timeout is None or (attempt.body and attempt.body.is_async):
+            return attempt.call(_NODE_ERRORS)
+        return _call_for(attempt, attempt.timeout)
+    finally:
+        asyncio._set_running_loop(loop)
+
+
+def _call_for(attempt: Attempt, timeout: float) -> Called:
+    """Call a `def` node on this thread, while another gives the attempt up at its timeout."""
+    timeouts: list[AttemptReport] = []
+    timer = threading.Timer(
+        min(timeout, threading.TIMEOUT_MAX), lambda: timeouts.append(attempt.time_out())
+    )
+    timer.start()
+    try:
+        called = attempt.call(_NODE_ERRORS)
+    finally:
+        timer.cancel()
+        timer.join()
+    if not timeouts:
+        return called
+    if isinstance(called, AttemptReport):
+        attempt.tell_late(called)
+    elif isinstance(called, Coroutine):
+        called.close()
+    return timeouts[0]
+
+
+async def _finish(
+    attempt: Attempt, called: Called, variables: contextvars.Context, spent: float
+) -> AttemptReport:
+    running = asyncio.create_task(attempt.finish(called, _NODE_ERRORS), context=variables)
+    if attempt.timeout is None:
+        return await running
+    return await attempt.wait_for(running, attempt.timeout - spent)
+
+
+async def _gather(attempts: Sequence[Awaitable[AttemptReport]]) -> list[AttemptReport]:
     if len(attempts) == 1:
         return [await attempts[0]]
     return await asyncio.gather(*attempts)

@@ -9,6 +9,7 @@ from typing import Any
 from stepwell.client.store import LateResult, StoredItem, output_stream
 from stepwell.errors import RunFailed, UnknownFlow
 from stepwell.execution.attempt import Attempt
+from stepwell.execution.calls import refuse_namesake
 from stepwell.execution.claim import Claim
 from stepwell.execution.items import emitted_text
 from stepwell.format import dump_events, load_run
@@ -282,8 +283,10 @@ class MemoryWorker:
         return stub or (program.undos if undo else program.bodies).get(node)
 
     def callee(self, program: Program) -> Program:
-        program = self._stubs.callees.get(program.graph.fingerprint, program)
+        if stand_in := self._stubs.callees.get(program.graph.fingerprint):
+            return stand_in
         self.check_deployed(program.graph)
+        refuse_namesake(program, self.programs)
         return program
 
     def check_deployed(self, graph: Graph) -> None:

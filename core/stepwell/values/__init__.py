@@ -4,10 +4,13 @@ import contextvars
 from typing import Any
 
 from stepwell.errors import DecodeError, InvalidValue, StepwellError
+from stepwell.limits import MAX_BYTES_CEILING
 from stepwell.values.annotations import Shapes
+from stepwell.values.constraints import Constrained
 from stepwell.values.records import READING_NEWER
 from stepwell.values.scalars import SCALARS
 from stepwell.values.shape import Convert, Json, Misfit, Records, Shape, Unstorable
+from stepwell.values.sizes import screen_size
 from stepwell.values.text import dumps, same, too_deep
 
 
@@ -44,20 +47,30 @@ def read_given(shape: Shape, given: Json, place: str) -> Any:
 
 def by_own_type(value: Any, place: str) -> Json:
     """A Python value as JSON for `from_outside`, where no annotation is at hand."""
+    screen_size(place, value, MAX_BYTES_CEILING)
+    return _by_own_type(value, place)
+
+
+def _by_own_type(value: Any, place: str) -> Json:
     try:
         if type(value) in (list, tuple, set, frozenset):
-            return [by_own_type(item, place) for item in value]
+            return [_by_own_type(item, place) for item in value]
         if type(value) is dict:
-            keys = (by_own_type(key, place) for key in value)
+            keys = (_by_own_type(key, place) for key in value)
             texts = (key if type(key) is str else dumps(key) for key in keys)
             return {
-                text: by_own_type(v, place) for text, v in zip(texts, value.values(), strict=True)
+                text: _by_own_type(v, place) for text, v in zip(texts, value.values(), strict=True)
             }
         return to_stored(SCALARS.get(type(value)) or Shapes().of(type(value)), value, place)
     except Unstorable as error:
         raise InvalidValue(f"{place}: {error}") from None
     except RecursionError:
         raise too_deep(place) from None
+
+
+def check_constraint(shape: Constrained, value: Any, place: str) -> None:
+    """Raise unless a value of the right type keeps the constraint."""
+    _convert(shape.constraint, value, place, InvalidValue)
 
 
 def json_schema(shape: Shape) -> Json:

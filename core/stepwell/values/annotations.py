@@ -24,10 +24,12 @@ from typing import (
 )
 from uuid import UUID
 
+import attrs
 import typing_extensions
 from typing_extensions import ReadOnly, is_typeddict
 
-from stepwell.values import models
+from stepwell.values import constraints, models
+from stepwell.values.constraints import Constraint
 from stepwell.values.containers import ANY, Anything, Entries, Fixed, Items, Members
 from stepwell.values.custom import REGISTRATIONS, Custom, Registration
 from stepwell.values.hints import read_hints
@@ -81,6 +83,50 @@ class Shapes:
         """The annotations of `cls`, with strings resolved and `Annotated` kept."""
         return read_hints(cls, self._namespace)
 
+    def constraint(
+        self, annotation: Any, bound: Mapping[Any, Constraint | None] | None = None
+    ) -> Constraint | None:
+        """What the metadata in a storable annotation asks of a value. A record checks its own."""
+        origin, args = get_origin(annotation), get_args(annotation)
+        inner = partial(self.constraint, bound=bound)
+        if origin is Annotated:
+            stated = [found for extra in args[1:] for found in constraints.constraints_in(extra)]
+            return constraints.all_of([inner(args[0]), *stated])
+        if isinstance(annotation, TypeVar):
+            return bound.get(annotation) if bound else None
+        if isinstance(alias := origin or annotation, _ALIASES):
+            given = dict(zip(alias.__type_params__, map(inner, args), strict=False))
+            return self.constraint(unwrapped(annotation), given)
+        if (plain := unwrapped(annotation)) is not annotation:
+            return inner(plain)
+        found = [] if origin is Literal else [inner(arg) for arg in args]
+        if not any(found):
+            return None
+        if origin in _UNIONS:
+            if len(args) == 2 and type(None) in args:
+                return constraints.unless_none(next(filter(None, found)))
+            return constraints.on_members([*zip(map(self.of, args), found, strict=True)])
+        cls = _CONCRETE.get(origin, origin)
+        if cls is dict:
+            keys, values = found
+            return constraints.all_of(
+                [
+                    keys
+                    and constraints.on_parts(lambda value: zip(value, value, strict=True), keys),
+                    values and constraints.on_parts(dict.items, values),
+                ]
+            )
+        if cls is tuple and args[1:] != (...,):
+            return constraints.all_of(
+                constraints.at_position(n, c) for n, c in enumerate(found) if c
+            )
+        if cls in (list, tuple, set, frozenset) and found[0]:
+            return constraints.on_parts(enumerate, found[0])
+        raise Unstorable(
+            f"a constraint in a type argument of {cls.__name__} cannot be enforced: "
+            "put it on a field"
+        )
+
     def _once(self, make: Callable[..., Shape], *args: Any) -> Shape:
         if (make, *args) not in self._known:
             self._known[make, *args] = make(*args)
@@ -124,7 +170,16 @@ class Shapes:
         return self._class(_CONCRETE.get(cls, cls), [shape(arg) for arg in args if arg is not ...])
 
     def _registered(self, cls: type) -> Shape:
-        return Custom(REGISTRATIONS[cls], self._shape(REGISTRATIONS[cls].stored_as, {}))
+        registration = REGISTRATIONS[cls]
+        stored, decode = self._shape(registration.stored_as, {}), registration.decode
+        if constraint := self.constraint(registration.stored_as):
+
+            def checked(value: Any) -> Any:
+                constraint(value)
+                return decode(value)
+
+            registration = attrs.evolve(registration, decode=checked)
+        return Custom(registration, stored)
 
     def _class(self, cls: type, args: list[Shape]) -> Shape:
         if cls in SCALARS:
@@ -139,6 +194,7 @@ class Shapes:
             return self._once(_flag, cls)
         if issubclass(cls, enum.Enum):
             return self._once(Choice, cls.__name__, cls)
+        models.check_version(cls)
         if models.is_model(cls):
             return self._model(cls)
         if is_typeddict(cls) or is_class_with_fields(cls) or is_named_tuple(cls):
@@ -196,6 +252,8 @@ class Shapes:
                 if name not in hints and not is_named_tuple(cls):
                     raise Unstorable("it has no annotation")
                 record.fields[name] = self._shape(hints.get(name, Any), bound)
+                if not hasattr(cls, "__pydantic_validator__"):  # That checks them itself.
+                    record.constrain(name, self.constraint(hints.get(name)))
             except Unstorable as error:
                 del self._known[key]
                 raise Unstorable(f"{cls.__name__}.{name}: {error}") from None

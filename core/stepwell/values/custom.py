@@ -1,13 +1,13 @@
 """Types that users teach Stepwell to store."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 import attrs
 
 from stepwell.errors import InvalidArgument
 from stepwell.values.scalars import SCALARS
-from stepwell.values.shape import Convert, Json, Misfit, Records, Shape, calling
+from stepwell.values.shape import Convert, Json, Misfit, Records, Shape, calling, told_apart
 
 T = TypeVar("T")
 
@@ -83,12 +83,42 @@ class Custom(Opaque):
             raise self.misfit(value)
         stored = self.stored.encode(calling(self._registration.encode, value))
         back = self.decode(stored)
-        # Some classes have no equality, and an array's is not a bool.
-        has_equality = type(value).__eq__ is not object.__eq__
-        unequal = has_equality and calling(lambda back: back == value, back) is False
-        if type(back) is not type(value) or unequal:
+        if type(back) is not type(value):
+            ours, theirs = told_apart(type(value), type(back))
+            raise Misfit(f"this {ours} does not come back from its stored form, but as {theirs}")
+        if not calling(lambda back: _equal(value, back), back):
             raise Misfit(f"this {type(value).__name__} does not come back from its stored form")
         return stored
 
     def decode(self, stored: Json) -> Any:
         return calling(self._registration.decode, self.stored.decode(self._present(stored)))
+
+
+def _equal(value: Any, back: Any) -> bool:
+    """Whether two values of one class are equal, as far as the class can tell."""
+    cls: Any = type(value)
+    if cls.__eq__ is object.__eq__:
+        return True
+    verdict = back == value
+    if type(verdict) is bool:
+        return verdict
+    # An array compares item by item, after stretching shapes and converting types to fit.
+    if any(getattr(back, name, None) != getattr(value, name, None) for name in ("shape", "dtype")):
+        return False
+    if callable(equals := getattr(value, "equals", None)):  # A table also has labels.
+        return bool(equals(back))
+    # A NaN differs from itself, so it counts as kept where both have one.
+    return _all_true(verdict) or _all_true(_or_both(verdict, back != back, value != value))
+
+
+def _or_both(verdict: Any, one: Any, other: Any) -> Any:
+    try:
+        return verdict | (one & other)
+    except TypeError:
+        return verdict
+
+
+def _all_true(verdict: Any) -> bool:
+    if callable(getattr(verdict, "all", None)):
+        return bool(verdict.all())
+    return all(map(_all_true, verdict)) if isinstance(verdict, Iterable) else bool(verdict)

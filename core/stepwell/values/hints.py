@@ -1,12 +1,24 @@
 """Reads a class's annotations as a type checker would."""
 
 import inspect
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, get_args, get_origin
 
-from typing_extensions import get_type_hints, is_typeddict
+from typing_extensions import Format, get_annotations, get_type_hints, is_typeddict
 
 from stepwell.values.shape import Unstorable
+
+
+def read_signature(function: Callable[..., Any]) -> inspect.Signature:
+    """A deferred annotation that cannot be evaluated yet is left as a `ForwardRef`."""
+    if sys.version_info >= (3, 14):
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
+
+
+def _annotations(cls: type) -> Mapping[str, Any]:
+    return get_annotations(cls, format=Format.FORWARDREF)
 
 
 def read_hints(cls: type, namespace: Mapping[str, Any]) -> dict[str, Any]:
@@ -41,7 +53,7 @@ def _class_names(cls: type) -> dict[str, Any]:
     """What the bodies of `cls` and its bases can name. A field's default is not a type."""
     names: dict[str, Any] = {}
     for base in reversed(cls.__mro__):
-        fields = inspect.get_annotations(base)
+        fields = _annotations(base)
         names |= {name: value for name, value in vars(base).items() if name not in fields}
         names |= {variable.__name__: variable for variable in getattr(base, "__parameters__", ())}
         names[base.__name__] = base
@@ -49,13 +61,13 @@ def _class_names(cls: type) -> dict[str, Any]:
 
 
 def _declares(cls: Any, name: str) -> bool:
-    return any(name in inspect.get_annotations(base) for base in getattr(cls, "__mro__", ()))
+    return any(name in _annotations(base) for base in getattr(cls, "__mro__", ()))
 
 
 def _inherited(cls: type, name: str, hint: Any) -> Any:
     """`hint` in the type variables of `cls`. A base may use the same ones for other things."""
     # A TypedDict lists the annotations of its bases as its own.
-    if name in inspect.get_annotations(cls) and not is_typeddict(cls):
+    if name in _annotations(cls) and not is_typeddict(cls):
         return hint
     for base in vars(cls).get("__orig_bases__", cls.__bases__):
         origin = get_origin(base) or base

@@ -1,6 +1,7 @@
 """Pydantic models. They store themselves; Pydantic is imported only by the user."""
 
 import dataclasses
+import re
 import sys
 from collections.abc import Mapping
 from datetime import datetime, time
@@ -10,9 +11,20 @@ from typing import Any
 from stepwell.values.containers import ANY, Anything, Entries, Items, as_dict, as_list
 from stepwell.values.custom import Custom, Registration
 from stepwell.values.records import EMPTY_FACTORIES, Record
-from stepwell.values.shape import Json, Misfit, Shape, Unstorable, calling, each, type_name
+from stepwell.values.shape import (
+    Json,
+    Misfit,
+    Shape,
+    Unstorable,
+    calling,
+    each,
+    told_apart,
+    type_name,
+)
 from stepwell.values.text import dumps
 from stepwell.values.unions import Nullable
+
+_OLDEST_PYDANTIC = (2, 11)
 
 UNKNOWN = Anything()
 """A field whose JSON only Pydantic knows. Unlike in an `Any`, a string may stand for a number."""
@@ -21,6 +33,23 @@ UNKNOWN = Anything()
 def is_model(cls: object) -> bool:
     pydantic = sys.modules.get("pydantic")
     return pydantic is not None and isinstance(cls, type) and issubclass(cls, pydantic.BaseModel)
+
+
+def check_version(cls: type) -> None:
+    """Refuse a model of a Pydantic that is too old to store and load it by field name."""
+    roots = {base.__module__ for base in cls.__mro__ if base.__name__ == "BaseModel"}
+    if "pydantic.v1.main" in roots:
+        found = "pydantic.v1"
+    elif is_model(cls):
+        found = str(sys.modules["pydantic"].VERSION)
+        if tuple(map(int, re.findall(r"\d+", found)[:2])) >= _OLDEST_PYDANTIC:
+            return
+    else:
+        return
+    needed = ".".join(map(str, _OLDEST_PYDANTIC))
+    raise Unstorable(
+        f"storing the model {cls.__name__} needs Pydantic {needed} or later, not {found}"
+    )
 
 
 def complete(cls: Any, namespace: Mapping[str, Any]) -> None:
@@ -133,7 +162,7 @@ def _compare(value: Any, back: Any) -> None:
     """Raise a `Misfit` where they differ. `==` would miss an enum that became a string."""
     # Pydantic does not validate defaults, so a float field often holds an int.
     if type(back) is not type(value) and (type(value), type(back)) != (int, float):
-        raise Misfit(f"this {type_name(value)} would come back as a {type_name(back)}")
+        raise Misfit("this {} would come back as a {}".format(*told_apart(type(value), type(back))))
     parts, parts_back = _parts(value), _parts(back)
     if parts and parts.keys() == parts_back.keys():
         for step, part in parts.items():

@@ -1,7 +1,6 @@
 """Values with named fields: TypedDicts, attrs classes, dataclasses and named tuples."""
 
 import dataclasses
-import inspect
 import reprlib
 from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
@@ -13,7 +12,9 @@ import cattrs
 from cattrs.gen import make_dict_structure_fn_from_attrs, make_dict_unstructure_fn_from_attrs
 
 from stepwell.errors import Failure
+from stepwell.values.constraints import Constrained, Constraint
 from stepwell.values.containers import ANY, as_dict
+from stepwell.values.hints import read_signature
 from stepwell.values.shape import Convert, Json, Misfit, Records, Shape, Step, Unstorable, calling
 
 EMPTY_FACTORIES = (list, dict, set, frozenset, tuple, str, bytes, int, float, bool)
@@ -41,6 +42,12 @@ class Record(Shape):
         """Fields whose class has a default for them, constant or not."""
         self.open = False
         """Whether other keys are kept."""
+        self.constrained: dict[str, Constrained] = {}
+        """For a field with a constraint: what converts its values, in place of its shape."""
+
+    def constrain(self, name: str, constraint: Constraint | None) -> None:
+        if constraint:
+            self.constrained[name] = Constrained(self.fields[name], constraint)
 
     @cached_property
     def defaults(self) -> dict[str, Json]:
@@ -71,8 +78,9 @@ class Record(Shape):
 
     def _each_field(self, method: str, given: dict[str, Any]) -> dict[str, Any]:
         self.check_keys(given, self.optional)
+        fields = self.fields | self.constrained if self.constrained else self.fields
         return {
-            name: _located(name, getattr(self.fields.get(name, ANY), method))(value)
+            name: _located(name, getattr(fields.get(name, ANY), method))(value)
             for name, value in given.items()
         }
 
@@ -186,7 +194,7 @@ class Instance(Record):
         try:
             if derived := [field.name for field in self.attributes if not field.init]:
                 raise TypeError(f"{derived[0]!r} has init=False")
-            inspect.signature(cls).bind(**{field.alias: None for field in self.attributes})
+            read_signature(cls).bind(**{field.alias: None for field in self.attributes})
         except TypeError as error:
             raise Unstorable(
                 f"{self.name} cannot be rebuilt from its fields ({error}); "
@@ -214,7 +222,7 @@ class Instance(Record):
     def _generate(self, make: Callable[..., Convert], option: str, method: str) -> Convert:
         hooks = {
             name: cattrs.override(**{option: _located(name, getattr(shape, method))})  # type: ignore[arg-type]
-            for name, shape in self.fields.items()
+            for name, shape in (self.fields | self.constrained).items()
         }
         type_variables = {p.__name__: object for p in getattr(self.cls, "__parameters__", ())}
         return make(self.attributes, self.cls, _CONVERTER, type_variables, **hooks)

@@ -13,7 +13,16 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from stepwell.limits import MAX_INT_BITS
-from stepwell.values.shape import Convert, Json, Misfit, Records, Shape, Unstorable, type_name
+from stepwell.values.shape import (
+    Convert,
+    Json,
+    Misfit,
+    Records,
+    Shape,
+    Unstorable,
+    told_apart,
+    type_name,
+)
 from stepwell.values.text import dumps
 
 _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
@@ -260,6 +269,11 @@ class Choice(Shape):
         try:
             return table[type(key), key]
         except (KeyError, TypeError):
+            for cls, _ in table:
+                if cls is not type(key) and cls.__name__ == type(key).__name__:
+                    raise Misfit(
+                        "expected {}, got {}".format(*told_apart(cls, type(key)))
+                    ) from None
             choices = ", ".join(repr(choice) for _, choice in table)
             raise Misfit(f"expected one of {choices}, got {reprlib.repr(key)}") from None
 

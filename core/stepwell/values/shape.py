@@ -4,6 +4,7 @@ A shape built from an annotation can do all of that. One rebuilt from a descript
 that lacks the user's code, can still `check` JSON, compare it and give its schema.
 """
 
+import builtins
 import reprlib
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from functools import cached_property
@@ -114,15 +115,40 @@ class Shape:
             seen |= fresh
             pending += fresh
 
+    def is_namesake(self, value: object) -> bool:
+        """Whether `value` is of another class that has the name of this shape's."""
+        cls = getattr(self, "cls", type(value))
+        return cls is not type(value) and cls.__name__ == type(value).__name__
+
     def misfit(self, value: object) -> Misfit:
+        cls: Any = getattr(self, "cls", ())
+        if self.is_namesake(value):
+            return Misfit("expected {}, got {}".format(*told_apart(cls, type(value))))
         problem = f"expected {self.name}, got {type_name(value)}"
-        if type(value).__name__ != self.name and isinstance(value, getattr(self, "cls", ())):
+        if type(value) is not cls and isinstance(value, cls):
             problem += ", a subclass that would not come back: name it in the annotation"
         return Misfit(problem)
 
 
 def type_name(value: object) -> str:
-    return "None" if value is None else type(value).__name__
+    cls = type(value)
+    if cls.__module__ != "builtins" and hasattr(builtins, cls.__name__):  # Such as NumPy's bool.
+        return _full_name(cls)
+    return "None" if value is None else cls.__name__
+
+
+def _full_name(cls: type) -> str:
+    return f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
+
+
+def told_apart(one: type, other: type) -> tuple[str, str]:
+    """Names for two different classes, as short as still differ."""
+    if one.__name__ != other.__name__:
+        return one.__name__, other.__name__
+    name, other_name = _full_name(one), _full_name(other)
+    if name == other_name:
+        other_name = f"another class named {name} (was it defined again, or its module reloaded?)"
+    return name, other_name
 
 
 def each(convert: Convert, items: Iterable[Any]) -> list[Any]:

@@ -27,16 +27,17 @@ def too_deep(what: str) -> TooLarge:
     return TooLarge(f"{what} contains itself or is nested deeper than the limit of {MAX_DEPTH}")
 
 
-def over_limit(what: str, size: int, max_bytes: int) -> TooLarge:
+def over_limit(what: str, size: int, max_bytes: int, *, exact: bool = True) -> TooLarge:
     return TooLarge(
-        f"{what} takes {size:,} bytes; the limit is {max_bytes:,}. "
+        f"{what} takes {'' if exact else 'at least '}{size:,} bytes; the limit is {max_bytes:,}. "
         "Keep large data elsewhere and store a reference, or raise the flow's max_bytes"
     )
 
 
 def measure(what: str, stored: Json, max_bytes: int) -> int:
     """The size of `stored` in bytes, if it is within the limits."""
-    text = dumps(stored)
+    # Most writes are a number, for which setting the encoder up would be most of the work.
+    text = repr(stored) if type(stored) is int else dumps(stored)
     if len(text) > max_bytes:
         raise over_limit(what, len(text), max_bytes)
     if len(text) > 2 * MAX_DEPTH and text.count("[") + text.count("{") > MAX_DEPTH:

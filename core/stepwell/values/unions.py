@@ -111,15 +111,16 @@ class OneOf(Shape):
         )
 
     def encode(self, value: Any) -> Json:
-        misfits = [self.misfit(value)]
+        misfits: list[Misfit] = []
         for tag, member in self.members.items():
             try:
                 if _has_choices(member, "encode", value):
                     return self._wrap(tag, member.encode(value))
             except Misfit as misfit:
-                if misfit.path or misfit.problem != member.misfit(value).problem:
+                says_more = misfit.path or misfit.problem != member.misfit(value).problem
+                if says_more or member.is_namesake(value):
                     misfits.insert(0, misfit)
-        raise max(misfits, key=lambda misfit: len(misfit.path))
+        raise max([*misfits, self.misfit(value)], key=lambda misfit: len(misfit.path))
 
     def decode(self, stored: Json) -> Any:
         tag, inner = self._unwrap(stored)

@@ -12,6 +12,7 @@ from typing import Any
 
 from stepwell.client.observers import ObserverThread
 from stepwell.client.store import Header
+from stepwell.execution.calls import refuse_namesake
 from stepwell.execution.threads import Threads
 from stepwell.format import NEWEST
 from stepwell.graph.compiler import Program
@@ -282,6 +283,7 @@ class Engine:
         return (program.undos if undo else program.bodies).get(node)
 
     def callee(self, program: Program) -> Program:
+        refuse_namesake(program, self._options.programs)
         if program.graph.fingerprint not in self._stored:
             self._callees[program.graph.fingerprint] = program.graph
             self._stored.add(program.graph.fingerprint)
