@@ -146,7 +146,9 @@ def test_bad_json_is_refused_with_its_cause(stepwell, client, saved, cause):
 
 
 @pytest.mark.parametrize(
-    "command", [["cancel"], ["terminate"], ["resolve", "--retry"], ["fork", 1]], ids=lambda c: c[0]
+    "command",
+    [["cancel"], ["terminate"], ["resolve", "--retry"], ["fork", 1, "--accept", "charge"]],
+    ids=lambda c: c[0],
 )
 def test_what_cannot_be_taken_back_needs_a_yes(stepwell, client, command):
     run = client.start(flows.paying, Order())

@@ -95,7 +95,7 @@ def test_a_type_that_stores_itself_counts_by_what_it_stores():
     register_type(Blob, stored_as=str, encode=lambda blob: blob.text[:100], decode=Blob)
     text = "x" * 2000
     screen_size("value", [[Blob(text)] * 5, Packed(text=text)], 1000)
-    for value in ([Blob(text)] * 50, Plain(text=text)):
+    for value in ([Blob(text) for _ in range(50)], Plain(text=text)):
         with pytest.raises(errors.TooLarge):
             screen_size("value", value, 1000)
 

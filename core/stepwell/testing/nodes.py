@@ -1,11 +1,12 @@
 """Calls nodes for `Runner`: stubs in place of functions, and async nodes from blocking code."""
 
 import asyncio
+import contextlib
 import contextvars
 import threading
 import time
 import weakref
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -100,15 +101,27 @@ class Caller:
 
 
 def _call(attempt: Attempt) -> Called:
-    # On a worker a `def` node finds no running loop, and so may call `asyncio.run`.
-    loop = asyncio._get_running_loop()
+    if loop := asyncio._get_running_loop():
+        with _outside(loop):
+            return _call(attempt)
+    if attempt.timeout is None or (attempt.body and attempt.body.is_async):
+        return attempt.call(_NODE_ERRORS)
+    return _call_for(attempt, attempt.timeout)
+
+
+@contextlib.contextmanager
+def _outside(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """Hide an async test's loop. On a worker a `def` node has none, and may call `asyncio.run`."""
+    # Since Python 3.14 the current task is the thread's, and no other loop's can run beside it.
+    if task := asyncio.current_task(loop):
+        asyncio._leave_task(loop, task)
     asyncio._set_running_loop(None)
     try:
-        if attempt.timeout is None or (attempt.body and attempt.body.is_async):
-            return attempt.call(_NODE_ERRORS)
-        return _call_for(attempt, attempt.timeout)
+        yield
     finally:
         asyncio._set_running_loop(loop)
+        if task:
+            asyncio._enter_task(loop, task)
 
 
 def _call_for(attempt: Attempt, timeout: float) -> Called:

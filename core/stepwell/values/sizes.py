@@ -19,7 +19,6 @@ from stepwell.values.text import over_limit, too_deep
 
 _TINY = frozenset([type(None), bool, float])
 _SEQUENCES = frozenset([list, tuple, set, frozenset])
-_UNMEASURED = -1
 _OWN_FORMS = {"serialization", "serialization_exclude", "serialization_exclude_if"}
 """The keys of a Pydantic schema by which a model may store less than it holds."""
 
@@ -41,7 +40,7 @@ def _least(value: Any, room: int, seen: dict[int, int]) -> int:
     """A lower bound of the size. It may stop counting once it is past `room`."""
     kind: Any = type(value)
     if (size := seen.get(id(value))) is not None:
-        return size if size != _UNMEASURED else _measure_repeated(value, room, seen)
+        return size
     parts: Collection[Any]
     if kind in _SEQUENCES:
         parts, size = value, 1
@@ -54,9 +53,7 @@ def _least(value: Any, room: int, seen: dict[int, int]) -> int:
     elif kind is Decimal:
         return len(str(value))
     elif REGISTRATIONS and not REGISTRATIONS.keys().isdisjoint(kind.__mro__):
-        # Only its own `encode` knows, and that is worth a second call only if the value recurs.
-        seen[id(value)] = _UNMEASURED
-        return 0
+        parts, size = (), _least_registered(value, room)
     elif names := _field_names(kind):
         parts = [getattr(value, name, None) for name in names]
         size = 0 if names == ("root",) else sum(map(len, names))  # A root model stores no name.
@@ -77,18 +74,17 @@ def _least(value: Any, room: int, seen: dict[int, int]) -> int:
     return size
 
 
-def _measure_repeated(value: Any, room: int, seen: dict[int, int]) -> int:
+def _least_registered(value: Any, room: int) -> int:
     cls: Any = type(value)
-    seen[id(value)] = 0
     base = next(base for base in cls.__mro__ if base in REGISTRATIONS)
-    if base is cls or not _field_names(cls):
-        try:
-            stored = REGISTRATIONS[base].encode(value)
-        except Exception:  # Encoding will say so, with the path.
-            return 0
-        # The parts of `stored` die with it, and their ids may be used again.
-        seen[id(value)] = _least(stored, room, {})
-    return seen[id(value)]
+    if base is not cls and (_field_names(cls) or isinstance(value, enum.Enum)):
+        return 0  # It may be stored as its own class, and not as the registered one.
+    try:
+        stored = REGISTRATIONS[base].encode(value)
+    except Exception:  # Encoding will say so, with the path.
+        return 0
+    # The parts of `stored` die with it, and their ids may be used again.
+    return _least(stored, room, {})
 
 
 @functools.lru_cache(maxsize=1024)
