@@ -5,7 +5,6 @@ import math
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-from stepwell.limits import MAX_INT_BITS
 from stepwell.values.scalars import INT, STR
 from stepwell.values.shape import (
     Convert,
@@ -244,13 +243,13 @@ class Anything(Shape):
     def encode(self, value: Any) -> Json:
         kind = type(value)
         if kind is str:
-            return value if value.isascii() else STR.encode(value)
+            return STR.encode(value)
         if kind is dict:
             return _each_entry(STR.encode, self.encode, value)
         if kind is list:
             return each(self.encode, value)
         if kind is int:
-            return value if value.bit_length() <= MAX_INT_BITS else INT.encode(value)
+            return INT.encode(value)
         if value is None or kind is bool or (kind is float and math.isfinite(value)):
             return value
         what = repr(value) if kind is float else f"a {type_name(value)}"

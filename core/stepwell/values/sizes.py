@@ -45,11 +45,15 @@ def _least(value: Any, room: int, seen: dict[int, int]) -> int:
     if kind in _SEQUENCES:
         parts, size = value, 1
     elif kind is dict:
-        if len(value) > room:
-            return len(value)
-        parts, size = (*value, *value.values()), 1
+        parts, size = value.values(), 1
+        for key in value:
+            size += len(key) + 3 if type(key) is str else _least(key, room - size, seen) + 3
+            if size > room:
+                break
     elif kind is bytes or kind is str:
         return len(value)
+    elif kind is int:
+        return int(value.bit_length()) // 4
     elif kind is Decimal:
         return len(str(value))
     elif REGISTRATIONS and not REGISTRATIONS.keys().isdisjoint(kind.__mro__):
