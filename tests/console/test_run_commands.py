@@ -146,7 +146,9 @@ def test_bad_json_is_refused_with_its_cause(stepwell, client, saved, cause):
 
 
 @pytest.mark.parametrize(
-    "command", [["cancel"], ["terminate"], ["resolve", "--retry"], ["fork", 1]], ids=lambda c: c[0]
+    "command",
+    [["cancel"], ["terminate"], ["resolve", "--retry"], ["fork", 1, "--accept", "charge"]],
+    ids=lambda c: c[0],
 )
 def test_what_cannot_be_taken_back_needs_a_yes(stepwell, client, command):
     run = client.start(flows.paying, Order())
@@ -209,7 +211,7 @@ def test_an_activity_is_not_resolved_with_a_none_that_it_could_not_return(stepwe
     assert result(run).receipt == "r"
 
 
-def test_an_undo_is_told_from_its_node_and_a_fork_is_warned_of_it(stepwell, client):
+def test_an_undo_is_told_from_its_node_and_a_fork_must_accept_it(stepwell, client):
     reaching(run := client.start(flows.saga, Order(), id="s"), "suspended")
     shown = stepwell("show", "s").out
     assert "the undo of reserve is stuck" in shown
@@ -217,8 +219,9 @@ def test_an_undo_is_told_from_its_node_and_a_fork_is_warned_of_it(stepwell, clie
     assert "--result null or --retry" in stepwell("resolve", "s", "--fail", "x", "-y").complaint(1)
     stepwell("resolve", "s", "--result", "null", "-y")
     reaching(run, "failed")
-    warned = ["reserve has been undone" in stepwell("fork", "s", n, "-y").err for n in (1, 2)]
-    assert warned == [False, True]
+    assert stepwell("fork", "s", 1, "-y").code == 0
+    assert "take 'reserve' as done" in stepwell("fork", "s", 2, "-y").complaint(1)
+    assert stepwell("fork", "s", 2, "--accept", "reserve", "-y").code == 0
 
 
 def test_a_runs_text_cannot_drive_the_terminal(stepwell, client):

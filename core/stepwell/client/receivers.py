@@ -4,7 +4,6 @@ A receiver reads from its own position and parks in between. Hints only wake it,
 of them are lost or pile up, it skips nothing.
 """
 
-import logging
 import math
 from collections import deque
 from collections.abc import Callable
@@ -16,9 +15,8 @@ import attrs
 from stepwell.client.ops import Op, awaiting, blocking
 from stepwell.client.store import Mark, Store, run_of_stream
 from stepwell.errors import InvalidArgument, ReceiveTimeout, StreamClosed
+from stepwell.logs import log
 from stepwell.times import SECOND, Duration, instant, seconds
-
-log = logging.getLogger("stepwell")
 
 _STALLED_AFTER = 5 * SECOND
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import logging
 import math
 import random
 import time
@@ -12,6 +11,7 @@ from typing import Any, TypeAlias
 import psycopg
 
 from stepwell.errors import InvalidArgument
+from stepwell.logs import log
 from stepwell_postgres.errors import WorkersRunning
 from stepwell_postgres.schema.files import Migration, migrations
 from stepwell_postgres.schema.ledger import Changes, read_pending
@@ -20,8 +20,6 @@ from stepwell_postgres.transport.address import DEFAULT_SCHEMA, LONGEST_CONNECT,
 from stepwell_postgres.transport.connection import Connection
 from stepwell_postgres.transport.refusals import reaching
 from stepwell_postgres.transport.requests import Query, call, perform
-
-log = logging.getLogger("stepwell")
 
 _Connection: TypeAlias = psycopg.Connection[Any]
 _PAUSES = (0.1, 0.2, 0.4, 0.8, 1.6)

@@ -1,19 +1,16 @@
 """Pruning and compaction, in batches that are each one short statement."""
 
-import logging
-
 import attrs
 
 from stepwell.client.ops import Op
 from stepwell.errors import DecodeError, InvalidArgument
 from stepwell.format import LARGEST_RUN, dump_events, load_run
+from stepwell.logs import log
 from stepwell.machine import Run
 from stepwell.machine.lifecycle.compaction import baseline, needs_children_from
 from stepwell.times import SECOND, Duration, seconds
 from stepwell_postgres.store.identity import Identity
 from stepwell_postgres.transport.requests import MOST_ITEMS, call
-
-log = logging.getLogger("stepwell")
 
 _WORTH_COMPACTING = 50
 """The fewest moments worth a baseline, which holds the whole state."""

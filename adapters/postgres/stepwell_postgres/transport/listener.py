@@ -2,20 +2,18 @@
 
 import asyncio
 import contextlib
-import logging
 import threading
 from collections.abc import Callable, Sequence
 
 import psycopg
 
+from stepwell.logs import log
 from stepwell_postgres.transport.address import LONGEST_CONNECT, Address
 from stepwell_postgres.transport.connection import Connection
 from stepwell_postgres.transport.direct import cut, execute, receive
 from stepwell_postgres.transport.local_hints import LISTENERS, NO_FINDINGS, Findings, signature
 from stepwell_postgres.transport.loop_thread import end_tasks, on_thread
 from stepwell_postgres.transport.refusals import unavailable
-
-log = logging.getLogger("stepwell")
 
 
 class Listener:

@@ -2,7 +2,6 @@
 
 import asyncio
 import concurrent.futures
-import logging
 import os
 import threading
 from collections.abc import Callable, Coroutine, Iterable
@@ -10,9 +9,8 @@ from typing import Any, TypeVar
 
 import psycopg
 
+from stepwell.logs import log
 from stepwell_postgres.transport.forks import at_fork
-
-log = logging.getLogger("stepwell")
 
 T = TypeVar("T")
 

@@ -1,16 +1,14 @@
 """Which failures of a request are worth another try, and when."""
 
-import logging
 import math
 import random
 import time
 
 import psycopg
 
+from stepwell.logs import log
 from stepwell_postgres.transport.connection import Silent
 from stepwell_postgres.transport.refusals import refusal, unavailable
-
-log = logging.getLogger("stepwell")
 
 READ_ONLY = "25006"
 # Connection, rollback, resources, intervention; a lock's and an idle transaction's timeouts.

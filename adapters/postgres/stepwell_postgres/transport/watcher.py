@@ -1,12 +1,12 @@
 """One poller and one listener for all of a client's callers that wait, however many they are."""
 
 import asyncio
-import logging
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 from stepwell.errors import InvalidArgument
+from stepwell.logs import log
 from stepwell_postgres.errors import DatabaseUnavailable
 from stepwell_postgres.transport.address import Address
 from stepwell_postgres.transport.listener import Listener
@@ -14,8 +14,6 @@ from stepwell_postgres.transport.local_hints import NO_FINDINGS, Findings
 from stepwell_postgres.transport.loop_thread import end_tasks
 from stepwell_postgres.transport.pools import AsyncTransport
 from stepwell_postgres.transport.requests import MOST_ITEMS, Watch
-
-log = logging.getLogger("stepwell")
 
 _Waiter = asyncio.Future[Any]
 

@@ -1,7 +1,6 @@
 """Commits, loads and gates in batches: whatever is ready shares one round trip."""
 
 import asyncio
-import logging
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection
@@ -9,6 +8,7 @@ from typing import TypeAlias
 
 from stepwell.errors import DecodeError, NewerFormat
 from stepwell.graph.graph import Graph
+from stepwell.logs import log
 from stepwell.values.text import dumps
 from stepwell_postgres.errors import DatabaseUnavailable, StaleEpoch
 from stepwell_postgres.store.commits import Entry, commit_or_bisect
@@ -19,8 +19,6 @@ from stepwell_postgres.transport.refusals import TimelineChanged
 from stepwell_postgres.transport.requests import MOST_BYTES, MOST_ITEMS, call
 from stepwell_postgres.worker.held_run import HeldRun
 from stepwell_postgres.worker.options import Options
-
-log = logging.getLogger("stepwell")
 
 Rejoin: TypeAlias = Callable[[], Awaitable[None]]
 

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import logging
 import os
 import socket
 import time
@@ -12,11 +11,13 @@ from typing import Any
 
 from stepwell.client.observers import ObserverThread
 from stepwell.client.store import Header
+from stepwell.execution.calls import refuse_namesake
 from stepwell.execution.threads import Threads
 from stepwell.format import NEWEST
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
 from stepwell.graph.parts import Body
+from stepwell.logs import log
 from stepwell.machine import Moment
 from stepwell.machine.gates import capacities
 from stepwell.times import SECOND
@@ -41,8 +42,6 @@ from stepwell_postgres.worker.parked import ParkedRuns
 from stepwell_postgres.worker.pruner import check_may_prune, keep_pruning
 from stepwell_postgres.worker.renewer import Renewer
 from stepwell_postgres.worker.scheduler import Scheduler
-
-log = logging.getLogger("stepwell")
 
 _BUDGET = 1.0
 """Seconds for which a run may keep its slot while others are due."""
@@ -300,6 +299,7 @@ class Engine:
         return (program.undos if undo else program.bodies).get(node)
 
     def callee(self, program: Program) -> Program:
+        refuse_namesake(program, self._options.programs)
         if program.graph.fingerprint not in self._stored:
             self._callees[program.graph.fingerprint] = program.graph
             self._stored.add(program.graph.fingerprint)

@@ -5,10 +5,10 @@
 
 import asyncio
 import itertools
-import logging
 from collections import deque
 from collections.abc import Awaitable, Callable, Collection
 
+from stepwell.logs import log
 from stepwell.machine import Moment
 from stepwell.values.text import dumps
 from stepwell_postgres.store.identity import Identity
@@ -16,8 +16,6 @@ from stepwell_postgres.transport.pools import AsyncTransport
 from stepwell_postgres.transport.refusals import TimelineChanged
 from stepwell_postgres.transport.requests import MOST_ITEMS, call
 from stepwell_postgres.worker.held_run import HeldRun
-
-log = logging.getLogger("stepwell")
 
 _MOST_PERMITS = 20_000
 _KEYS = ("scope", "id", "root", "created", "revision", "token", "node")

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import Callable
 from typing import Any, Protocol, cast
@@ -17,6 +16,7 @@ from stepwell.execution.telemetry import Telemetry
 from stepwell.format import LoadCost, load_content, load_run
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
+from stepwell.logs import log
 from stepwell.machine import Moment, Run
 from stepwell.machine.gates import gates
 from stepwell.machine.model.messages import Message
@@ -25,8 +25,6 @@ from stepwell_postgres.store import hints
 from stepwell_postgres.store.commits import Entry, Verdict, add_emitted, entry_of
 from stepwell_postgres.store.loading import RunWithInbox
 from stepwell_postgres.worker.output import Output
-
-log = logging.getLogger("stepwell")
 
 _LARGE = 65_536
 """As in `counted_bytes`: a smaller run counts for nothing in the budget of claims."""

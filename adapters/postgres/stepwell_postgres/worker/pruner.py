@@ -1,17 +1,15 @@
 """Applies a worker's retention policy, beside its other work."""
 
 import asyncio
-import logging
 import time
 from typing import Any
 
+from stepwell.logs import log
 from stepwell_postgres.errors import AccessDenied, StaleEpoch
 from stepwell_postgres.store.identity import Identity
 from stepwell_postgres.store.retention import Pruned, Pruning, Retention
 from stepwell_postgres.transport.pools import AsyncTransport
 from stepwell_postgres.transport.requests import Query, perform_async
-
-log = logging.getLogger("stepwell")
 
 
 async def check_may_prune(transport: AsyncTransport) -> None:

@@ -6,7 +6,6 @@ thread also watches the loop: a worker that cannot make progress says why, and g
 
 import asyncio
 import contextlib
-import logging
 import math
 import sys
 import threading
@@ -14,6 +13,7 @@ import time
 import traceback
 
 from stepwell.errors import StepwellError
+from stepwell.logs import log
 from stepwell.times import SECOND
 from stepwell.values.text import dumps
 from stepwell_postgres.store.identity import Identity
@@ -21,8 +21,6 @@ from stepwell_postgres.transport.pools import Transport
 from stepwell_postgres.transport.requests import MOST_ITEMS, call
 from stepwell_postgres.worker.held_run import HeldRun
 from stepwell_postgres.worker.options import Options
-
-log = logging.getLogger("stepwell")
 
 _LEAST_PATIENCE = 5.0
 """Seconds for which the event loop may be blocked, if two leases are less."""

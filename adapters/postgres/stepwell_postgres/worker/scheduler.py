@@ -2,13 +2,13 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import Callable
 
 from stepwell.client.ops import Op
 from stepwell.errors import DecodeError, NewerFormat
 from stepwell.execution.ticks import tick
 from stepwell.format import load_schedule
+from stepwell.logs import log
 from stepwell.times import SECOND
 from stepwell.values.text import dumps
 from stepwell_postgres.errors import DatabaseUnavailable, StaleEpoch
@@ -16,8 +16,6 @@ from stepwell_postgres.store.runs import PostgresStore
 from stepwell_postgres.transport.pools import AsyncTransport
 from stepwell_postgres.transport.requests import Query, array, call
 from stepwell_postgres.worker.options import Options
-
-log = logging.getLogger("stepwell")
 
 
 class Scheduler:
