@@ -1,6 +1,7 @@
 """What a node may raise and whom it may call, and what its application's logging cannot do."""
 
 import asyncio
+import contextvars
 import gc
 import logging
 import runpy
@@ -175,3 +176,16 @@ def test_a_once_effect_that_outlives_its_timeout_lives_to_report(db):
     reply = replies[0]()
     reply.get_loop().call_soon_threadsafe(reply.set_result, "paid")
     assert until(lambda: run.describe().evidence)[0].result == {"text": "paid"}
+
+
+def test_no_attempt_inherits_a_variable_that_another_has_set(world):
+    variable = contextvars.ContextVar("variable", default="unset")
+
+    async def node(state, ctx):
+        seen = variable.get()
+        variable.set("set")
+        ctx.emit("which sets the engine to work")
+        return {"trail": [seen]}
+
+    flow = line(node, node, node)
+    assert result(world.open(flow).start(flow, State())).trail == ("unset",) * 3

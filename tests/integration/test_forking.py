@@ -147,5 +147,16 @@ def test_a_nodes_children_end_on_sigterm_and_the_worker_still_drains_on_it(db, f
     assert worker.wait(DEADLINE) == 0
 
 
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_that_returns_from_its_node_ends(db):
+    @activity
+    def split(_: int) -> int:
+        child = os.fork()
+        return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) if child else 7
+
+    db.serve([split])
+    assert result(db.client().start(split, 0)) == 0
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](url=sys.argv[2], schema=sys.argv[3])

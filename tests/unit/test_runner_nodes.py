@@ -65,3 +65,11 @@ def test_a_failure_of_the_test_gets_out_of_a_node(timeout, kind):
     flow = line(kind(lambda state, ctx: pytest.fail("from the node")), timeout=timeout)
     with pytest.raises(pytest.fail.Exception):
         Runner([flow]).start(flow, State())
+
+
+@pytest.mark.parametrize(("on", "status"), [(OSError, "completed"), (KeyError, "failed")])
+def test_a_lost_result_is_retried_only_as_the_node_allows(on, status):
+    flow = line(lambda state: None, retry=Retry(delay=0, on=[on]))
+    runner = Runner([flow])
+    runner.fail("n1", after=True)
+    assert runner.start(flow, State()).describe().status == status

@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import functools
 import inspect
+import os
 from collections.abc import Awaitable, Callable
 from typing import Any, Protocol, TypeAlias
 
@@ -218,7 +219,10 @@ class Attempt:
         def job() -> None:
             if begun:
                 returns.add(loop, begun)
-            returns.add(loop, functools.partial(deliver, variables.run(self.call)))
+            process, called = os.getpid(), variables.run(self.call)
+            if os.getpid() != process:  # The node forked, and its child must take no other job.
+                os._exit(self.error is not None)
+            returns.add(loop, functools.partial(deliver, called))
 
         self._host.submit(job)
         return future
@@ -269,10 +273,10 @@ class Attempt:
         refusals = [isinstance(inner, Fail) for inner in inner_errors(error)]
         vouched = all(refusals) or isinstance(error, self.node.safe_errors if self.node else ())
         harmless = not self._begun or (vouched and not returned)
-        final = any(refusals) or not (self._interrupted or self._is_worth_retrying(error))
+        final = any(refusals) or not (self._interrupted or self.is_worth_retrying(error))
         return AttemptReport(visit, result, final, harmless and not isinstance(error, NodeTimeout))
 
-    def _is_worth_retrying(self, error: BaseException) -> bool:
+    def is_worth_retrying(self, error: BaseException) -> bool:
         node, is_undo = self.node, self.task.visit.undoes is not None
         retry = node and (node.undo_retry if is_undo else node.retry)
         if not retry or isinstance(error, retry.on):

@@ -32,7 +32,8 @@ Stored: TypeAlias = tuple[int, str]
 _TAGS = {layout.cls: tag for tag, layout in EVENTS.items()}
 _KINDS = {layout.cls: kind for kind, layout in MESSAGES.items()}
 _DAMAGE = (
-    cattrs.errors.CattrsError,
+    cattrs.errors.ForbiddenExtraKeysError,
+    cattrs.errors.StructureHandlerNotFoundError,
     LookupError,
     TypeError,
     ValueError,

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import attrs
 
 from stepwell.errors import Fail, InvalidArgument
+from stepwell.execution.attempt import Attempt
 from stepwell.execution.results import failed
 from stepwell.graph.compiler import Program
 from stepwell.graph.flow import Definition
@@ -55,7 +56,7 @@ class Faults:
     def failing_body(self, node: str) -> Body | None:
         return Body(_refuse, False, False) if _take(self.failures, node) else None
 
-    def heard(self, record: MemoryRun, report: AttemptReport) -> AttemptReport:
+    def heard(self, record: MemoryRun, attempt: Attempt, report: AttemptReport) -> AttemptReport:
         """The report, or a failure in its place if its result is to be lost."""
         if not self.lost_results:
             return report
@@ -65,7 +66,7 @@ class Faults:
             return report
         record.unheard[visit.number] = report.result
         error = ConnectionResetError("the test had its result lost")
-        return AttemptReport(visit, failed(visit.node, error))
+        return AttemptReport(visit, failed(visit.node, error), not attempt.is_worth_retrying(error))
 
 
 def truth(record: MemoryRun, visit: Visit) -> NodeResult | None:

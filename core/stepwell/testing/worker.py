@@ -152,7 +152,7 @@ class MemoryWorker:
             visit = report.visit
             if attempt.error and visit.undoes is None:
                 record.errors[visit.node] = attempt.error
-            claim.reported(attempt, self.faults.heard(record, report))
+            claim.reported(attempt, self.faults.heard(record, attempt, report))
 
     def _commit_or_crash(self, record: MemoryRun, claim: Claim) -> Moment | None:
         """Commit the claim's next moment, unless the test has asked for a crash before it."""

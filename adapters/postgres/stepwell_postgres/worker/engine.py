@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import os
 import socket
@@ -95,7 +96,7 @@ class Engine:
             identify(options.address.schema, options.store)
         )
         self.time, self.loop = identity.clock.now, asyncio.get_running_loop()
-        self._identity = identity
+        self._identity, self.variables = identity, contextvars.copy_context()
         try:
             identity.timeline = await self._register()
             rules = capacities(program.graph for program in self.deployed())

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import time
 from collections.abc import Callable
 from typing import Any, Protocol, cast
@@ -58,6 +59,8 @@ class Host(ClaimHost, Protocol):
 
     telemetry: Telemetry | None
     loop: asyncio.AbstractEventLoop
+    variables: contextvars.Context
+    """As they were when the worker opened. An attempt inherits none from whoever set it off."""
     queues: "dict[str, Callable[[HeldRun], None]]"
     """For each state of a claim that asks for something: how to wait in line for that."""
 
@@ -119,7 +122,9 @@ class HeldRun:
             self._forget()
             return
         for attempt in claim.start_attempts(has_lease=time.monotonic() < self.claimed.expires):
-            self._tasks[attempt.task.visit.node] = host.loop.create_task(self._run(attempt))
+            self._tasks[attempt.task.visit.node] = host.loop.create_task(
+                self._run(attempt), context=host.variables.copy()
+            )
         if state := claim.next_state():
             if (timer := claim.next_timer()) is not None:
                 self._commit_in(max(timer - host.time(), 0) / SECOND)
