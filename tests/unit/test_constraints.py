@@ -115,6 +115,16 @@ def test_activities_and_streams_keep_theirs():
         make_context().publish("counts", 0, Positive)
 
 
+def test_what_was_stored_before_a_constraint_still_opens():
+    old, new = (line(lambda _: None, state=holding(list[item])) for item in (int, Positive))
+    runner = Runner([old])
+    run = runner.start("flow", {"item": [-5]})
+    runner.stream("counts").publish(-5)
+    later = runner.run(new, run.id)
+    assert later.result().item == later.describe().state.item == [-5]
+    assert [item.value for item in runner.stream("counts", Positive).read()] == [-5]
+
+
 def test_a_constraint_changes_no_fingerprint():
     one, other = (line(lambda _: None, state=holding(list[item])) for item in (int, Positive))
     assert one.fingerprint == other.fingerprint

@@ -9,7 +9,7 @@ import attrs
 from stepwell.client.store import StoredItem
 from stepwell.format import load_emitted
 from stepwell.times import to_datetime
-from stepwell.values import from_stored
+from stepwell.values import read_back
 from stepwell.values.shape import Shape
 
 V = TypeVar("V")
@@ -42,7 +42,7 @@ class Emitted:
 
 
 def read_item(shape: Shape, stored: StoredItem) -> Item[Any]:
-    value = from_stored(shape, json.loads(stored.text), f"item {stored.offset}")
+    value = read_back(shape, json.loads(stored.text), f"item {stored.offset}")
     return Item(stored.offset, to_datetime(stored.at), value)
 
 

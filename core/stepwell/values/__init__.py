@@ -6,7 +6,7 @@ from typing import Any
 from stepwell.errors import DecodeError, InvalidValue, StepwellError
 from stepwell.limits import MAX_BYTES_CEILING
 from stepwell.values.annotations import Shapes
-from stepwell.values.constraints import Constrained
+from stepwell.values.constraints import READING_BACK, Constrained
 from stepwell.values.records import READING_NEWER
 from stepwell.values.scalars import SCALARS
 from stepwell.values.shape import Convert, Json, Misfit, Records, Shape, Unstorable
@@ -26,12 +26,19 @@ def to_stored(shape: Shape, value: Any, place: str) -> Json:
     return stored
 
 
-def from_stored(shape: Shape, stored: Json, place: str, newer: bool = False) -> Any:
-    """The Python value of stored JSON. If that is `newer`, fields that we lack are passed over."""
-    if not newer:
-        return _convert(shape.decode, stored, place, DecodeError)
+def from_stored(shape: Shape, stored: Json, place: str) -> Any:
+    """The Python value of stored JSON."""
+    return _convert(shape.decode, stored, place, DecodeError)
+
+
+def read_back(shape: Shape, stored: Json, place: str, newer: bool = False) -> Any:
+    """`from_stored` for a client, which shows a value that breaks a constraint as it is.
+
+    If the value is of a `newer` version, fields that we lack are passed over.
+    """
     context = contextvars.copy_context()
-    context.run(READING_NEWER.set, True)
+    context.run(READING_BACK.set, True)
+    context.run(READING_NEWER.set, newer)
     return context.run(from_stored, shape, stored, place)
 
 

@@ -175,7 +175,8 @@ class Shapes:
         if constraint := self.constraint(registration.stored_as):
 
             def checked(value: Any) -> Any:
-                constraint(value)
+                if not constraints.READING_BACK.get():
+                    constraint(value)
                 return decode(value)
 
             registration = attrs.evolve(registration, decode=checked)

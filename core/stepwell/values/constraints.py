@@ -10,6 +10,7 @@ import operator
 import re
 import reprlib
 from collections.abc import Callable, Iterable, Iterator
+from contextvars import ContextVar
 from decimal import Decimal
 from functools import partial
 from typing import Any, TypeAlias
@@ -19,6 +20,9 @@ from stepwell.values.shape import Json, Misfit, Shape, Unstorable, calling
 
 Constraint: TypeAlias = Callable[[Any], object]
 """Raises a `Misfit` for a value that breaks it."""
+
+READING_BACK = ContextVar("reading_back", default=False)
+"""Set while a client decodes. What was stored before a constraint applied must still open."""
 
 _LIBRARIES = {"annotated_types", "pydantic", "msgspec"}
 
@@ -36,7 +40,9 @@ class Constrained(Shape):
         return stored
 
     def decode(self, stored: Json) -> Any:
-        self.constraint(value := self.inner.decode(stored))
+        value = self.inner.decode(stored)
+        if not READING_BACK.get():
+            self.constraint(value)
         return value
 
     def check(self, stored: Json) -> Json:

@@ -19,7 +19,7 @@ from stepwell.machine import Run
 from stepwell.machine.lifecycle.adoption import can_serve
 from stepwell.machine.lifecycle.ending import was_stopped
 from stepwell.times import Duration, seconds, to_datetime
-from stepwell.values import from_stored
+from stepwell.values import read_back
 from stepwell.values.containers import ANY
 
 _MOST_SUSPENDED = 100
@@ -49,7 +49,7 @@ def result(self: BaseHandle[S, O], timeout: Duration | None = None) -> Op[O]:
     shape, newer = (self._program.output if self._program else ANY), False
     if self._program:
         newer = _only_adds(self._program, (yield from self._graph(fingerprint)))
-    output: O = from_stored(shape, outcome.output, "result", newer)
+    output: O = read_back(shape, outcome.output, "result", newer)
     return output
 
 
@@ -71,7 +71,7 @@ def state_of(self: BaseHandle[S, O], graph: Graph, run: Run) -> S:
     program, state, place = self._program, graph.kind.input_of(run.state), graph.kind.input_name
     shape = program.graph.kind.input_shape(program.state) if program else ANY
     try:
-        decoded: S = from_stored(shape, state, place, _only_adds(program, graph))
+        decoded: S = read_back(shape, state, place, _only_adds(program, graph))
     except errors.DecodeError as error:
         if program is None or program.graph.fingerprint == graph.fingerprint:
             raise
