@@ -4,7 +4,9 @@
 alter table store add primary key (id),
     -- The server's timeline when a worker last looked, and when that last changed.
     add column timeline integer,
-    add column failed_over_at timestamptz;
+    add column failed_over_at timestamptz,
+    -- A time up to which that failover is known to have lost nothing.
+    add column survived_to timestamptz;
 -- `written_by` equals `xmin` unless the row was restored from a dump, and must stay so.
 do $$
 declare
@@ -19,6 +21,8 @@ alter table workers
     add column renewed_at timestamptz not null default clock_timestamp(),
     -- When it last came back after missing its renewals.
     add column returned_at timestamptz,
+    -- When another worker, as it closed, found this one expired.
+    add column outlived_at timestamptz,
     add column has_once_effects boolean not null default true,
     -- Set by a failover, until the worker has said which of its permits that lost.
     add column awaited_since timestamptz;

@@ -97,6 +97,8 @@ def test_only_runs_whose_permits_were_lost_are_suspended(cluster, db, ledger):
     until(lambda: (held := done.describe().suspension) and held.node == "mail")
     done.resolve(result=None)
     redone.release("the charge has been refunded")
+    until(lambda: (held := redone.describe().suspension) and held.node == "mail")
+    redone.release("a second mail does no harm")
     assert (result(done).trail, result(redone).trail) == (("by hand",), ("charge", "mail"))
     assert (calls(ledger, "mail")["done"], calls(ledger, "mail")["redone"]) == (1, 2)
 
@@ -124,6 +126,76 @@ def test_if_a_worker_never_comes_back_every_older_run_is_in_doubt(cluster, db, l
     assert db.admin().release("history_lost") == 1
     later.signal("go", 2)
     assert (result(unsure).n, result(later).n, max(calls(ledger, "charge").values())) == (2, 2, 1)
+
+
+def test_a_permit_whose_reply_was_lost_is_reported_too(cluster, db, ledger):
+    cluster.add_standby(synchronous=False)
+    front, client, losses = cluster.front(), db.client(poll=0.1), iter([True])
+    db.serve([order], front.url, resources=ledger, **QUICK)
+    [run] = waiting(client, "run")
+    cluster.lag()
+    front.lose_reply_to = lambda data: b'"permits"' in data and next(losses, False)
+    run.signal("go", 1)
+    result(run)
+    cluster.fail_over()
+    run.signal("go", 1)
+    assert (reaching(run, "suspended").suspension.node, list(losses)) == ("charge", [])
+
+
+def test_effects_of_one_superstep_are_all_named_and_resolved_each(cluster, db, ledger):
+    both = Flow("both", State)
+    both.signal("go")
+    both.edge(START, both.node(lambda state: Wait("go"), name="wait"))
+    for name in ("charge", "mail"):
+        both.edge("wait", both.node(record, name=name, effect="once"))
+    cluster.add_standby(synchronous=False)
+    db.serve([both], resources=ledger, **QUICK)
+    run = db.client(poll=0.1).start(both, State(), id="run")
+    parked(run)
+    cluster.lag()
+    run.signal("go")
+    result(run)
+    cluster.fail_over()
+    run.signal("go")
+    assert "node 'charge' and node 'mail'" in reaching(run, "suspended").suspension.reason
+    run.resolve(node="mail", result=None)
+    assert "mail" not in reaching(run, "suspended").suspension.reason
+    run.release()
+    result(run)
+    assert (calls(ledger, "charge"), calls(ledger, "mail")) == ({"run": 2}, {"run": 1})
+
+
+def test_what_ended_before_a_lossless_failover_puts_no_run_in_doubt(cluster, db, ledger):
+    """A worker that died long ago, and one that closes before it has noticed."""
+    cluster.add_standby(synchronous=True)
+    client = db.client(poll=0.1)
+    dead = spawn_worker(db, __name__, ledger, **QUICK)
+    runs = waiting(client, "first", "second")
+    dead.kill()
+    until(lambda: not db.value("select count(*) from workers where expires_at > now()"))
+    with db.worker([order], resources=ledger, **QUICK):
+        pass
+    cluster.fail_over()
+    cluster.primary.stop()  # It forgets what it replayed last.
+    cluster.primary.start()
+    with db.worker([order], resources=ledger, **QUICK):
+        runs[0].signal("go", 1)
+        result(runs[0])
+    cluster.add_standby(synchronous=True)
+    with db.worker([order], resources=ledger, lease=60, poll=60):
+        cluster.fail_over()
+    db.serve([order], resources=ledger, **QUICK)
+    runs[1].signal("go", 1)
+    assert result(runs[1]).trail == ("charge", "mail")
+
+
+@pytest.mark.parametrize(("age", "lost"), [("1 day", 0), ("1 s", 1)])
+def test_a_missing_permit_from_long_before_the_failover_was_pruned(db, age, lost):
+    db.sql("update store set survived_to = now()")
+    at = "micros(now() - %s::interval)"
+    permit = f"json_build_object('scope', 's', 'root', 'r', 'node', 'n', 'at', {at})"
+    report = f"select report_permits(epoch, json_build_array({permit})) from store"
+    assert db.value(report, age) == lost
 
 
 def test_a_worker_goes_on_from_no_state_that_the_new_primary_lacks(cluster, db):
@@ -185,6 +257,10 @@ def test_readers_skip_nothing_or_are_told(cluster, db):
     run.suspend("lost")
     for receiver in (watch, items, consumer):
         receiver.recv(DEADLINE)
+    other = stream.subscribe(consumer="idle")
+    other.ack(drain(other)[-1])
+    idle = [stream.subscribe(after=2), stream.subscribe(consumer="idle")]
+    assert [receiver.try_recv() for receiver in idle] == [None, None]
     while feed.recv(DEADLINE).revision != 2:
         pass
     cluster.fail_over()
@@ -202,6 +278,10 @@ def test_readers_skip_nothing_or_are_told(cluster, db):
             receiver.recv(DEADLINE)
         assert told.value.after == 1
     assert [item.value for item in drain(items) + drain(consumer)] == ["new", "new"]
+    for receiver in idle:
+        with pytest.raises(HistoryLost):
+            receiver.recv(DEADLINE)
+        assert [item.value for item in drain(receiver)] == ["kept", "new"]
     assert watch.recv(DEADLINE).events[0].suspension.reason == "new"
 
     # The client stores the flow again that it had stored in the lost history.

@@ -32,14 +32,25 @@ class ItemSource(Source[T]):
     ) -> None:
         self._store, self._scope, self._name, self._decode = store, scope, name, decode
         self._after = None if after is None else check_position("after", after)
-        self._trail = Trail(self._after)
+        self._trail, self._has_read = Trail(self._after), False
         self.label = f"stream {name!r}"
 
-    def read(self, limit: int = PAGE) -> Op[Page[T]]:
+    def read(self) -> Op[Page[T]]:
+        page = yield from self.read_page(PAGE)
+        if not self._has_read and not page.items and self._after:
+            # It has been given nothing, but a failover may yet lose the item that it starts after.
+            found = yield from self._store.items(self._scope, self._name, self._after - 1, 1)
+            if found.items and found.items[0].offset == self._after:
+                self._trail.start = None
+                self._trail.add(self._after, hash(found.items[0]))
+        self._has_read = True
+        return page
+
+    def read_page(self, limit: int) -> Op[Page[T]]:
         after = self._after
         found = yield from self._store.items(self._scope, self._name, after or 0, limit)
         if (yield from self._trail.was_cut(found.timeline, self._is_intact)):
-            self._rewind(self._trail.end)
+            yield from self._rewind()
             raise HistoryLost(
                 f"a failover has lost items of {self.label} that were received; their offsets are "
                 f"used again, and this receiver goes back to before them",
@@ -70,8 +81,9 @@ class ItemSource(Source[T]):
             return hash(found.items[0]) == digest
         return found.head >= offset  # It has been pruned.
 
-    def _rewind(self, after: int | None) -> None:
-        self._after = after
+    def _rewind(self) -> Op[None]:
+        yield from ()
+        self._after = self._trail.end
 
     def mark(self) -> Mark:
         return Mark("items", self._scope, self._name, self._after or 0)
@@ -83,11 +95,10 @@ class _ConsumerSource(ItemSource[Item[Any]]):
     _acks = (0, 0)
     """This receiver's two highest acks. Either may have been rolled back."""
 
-    def read(self, limit: int = PAGE) -> Op[Page[Item[Any]]]:
+    def read(self) -> Op[Page[Item[Any]]]:
         if not self._found:
-            self._after = yield from self._store.position(self._scope, self._name, self.consumer)
-            self._found, self._trail.start = True, self._after
-        return (yield from super().read(limit))
+            yield from self._rewind()
+        return (yield from super().read())
 
     def ack(self, item: Item[Any], last: Item[Any]) -> Op[bool]:
         if not isinstance(item, Item) or item.offset > last.offset:
@@ -106,10 +117,12 @@ class _ConsumerSource(ItemSource[Item[Any]]):
             self._acks = self._acks[1], item.offset
         return verdict == "moved"
 
-    def _rewind(self, after: int | None) -> None:
-        """The failover may have lost acks too, so the consumer starts again from its position."""
-        self._after, self._found, self._acks = after, False, (0, 0)
-        self._trail = Trail(None)
+    def _rewind(self) -> Op[None]:
+        """Start from the consumer's position. A failover may have lost acks too."""
+        self._found = False
+        self._after = yield from self._store.position(self._scope, self._name, self.consumer)
+        self._found, self._acks = True, (0, 0)
+        self._trail, self._has_read = Trail(self._after), False
 
 
 class BaseStream(Generic[V]):
@@ -153,7 +166,7 @@ def read(self: BaseStream[V], *, after: int | None = None, limit: int = 1000) ->
     source, items = self._source(after), list[Item[V]]()
     check_count("limit", limit)
     while True:
-        page = yield from source.read(min(limit - len(items), PAGE))
+        page = yield from source.read_page(min(limit - len(items), PAGE))
         items += page.items
         if not page.more or len(items) >= limit:
             return items

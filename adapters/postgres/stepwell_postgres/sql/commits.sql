@@ -147,7 +147,7 @@ begin
                 ticketed = r.ticketed and j.keep,
                 lengthy = j.ending is null and is_lengthy(j.revision - r.compacted),
                 bytes = coalesce(j.bytes, r.bytes),
-                cleared_at = case when j.cleared then v_now else r.cleared_at end,
+                cleared_at = case when j.cleared then v_now when j.permits is null then r.cleared_at end,
                 unread = coalesce(j.unread, 0),
                 suspensions = j.suspensions,
                 asking = j.asking is not null,

@@ -18,16 +18,18 @@ declare
     v_now timestamptz := clock_timestamp();
 begin
     update store set base = feed_position('0', base, timeline), timeline = v_timeline,
-        failed_over_at = v_now
+        failed_over_at = v_now, survived_to = coalesce(
+            pg_last_xact_replay_timestamp(),
+            (select max(greatest(renewed_at, outlived_at)) from workers)
+        )
     where timeline <> v_timeline;
     if found then
         perform stamp_store();
         -- A worker that had expired before the end of what survived cannot have lost anything.
         update workers set awaited_since = v_now, expires_at = v_now + (expires_at - renewed_at),
             renewed_at = v_now - interval '1 microsecond'
-        where has_once_effects and awaited_since is null and expires_at > (
-            select coalesce(pg_last_xact_replay_timestamp(), max(renewed_at)) from workers
-        );
+        where has_once_effects and awaited_since is null
+            and expires_at > (select survived_to from store);
     end if;
     return v_timeline;
 end $$;
@@ -42,12 +44,15 @@ begin
     with lost as (
         select b.scope, coalesce(r.id, b.root) as run_id, b.node
         from json_to_recordset(p_batch) as b (
-            scope text, id text, root text, created bigint, revision bigint, token bigint, node text
+            scope text, id text, root text, created bigint, revision bigint, at bigint, token bigint,
+            node text
         ) left join lateral (
             select id, compacted from runs
             where (scope, id) = (b.scope, b.id) and micros(created_at) = b.created offset 0
         ) r on true
-        where not coalesce(r.compacted > 0 and b.revision <= r.compacted + 2, false) and not exists (
+        -- An older permit that is missing has been pruned. The margin is for its commit.
+        where coalesce(b.at > (select micros(survived_to - interval '10 min') from store), true)
+        and not coalesce(r.compacted > 0 and b.revision <= r.compacted + 2, false) and not exists (
             select from moments m
             where (m.scope, m.run_id, m.revision, m.token) = (b.scope, b.id, b.revision, b.token)
             offset 0
@@ -70,11 +75,11 @@ begin
     for v_entry in
         select * from rows from (
             json_to_recordset(p_batch)
-                as (scope text, id text, token bigint, revision bigint, emitted bigint)
-        ) with ordinality as b (scope, id, token, revision, emitted, n)
+                as (scope text, id text, token bigint, revision bigint, seen bigint, emitted bigint)
+        ) with ordinality as b (scope, id, token, revision, seen, emitted, n)
         where not exists (
             select from runs r where (r.scope, r.id, r.claim) = (b.scope, b.id, b.token)
-                and r.emitted >= b.emitted offset 0
+                and r.revision >= b.seen and r.emitted >= b.emitted offset 0
         ) or b.revision > 0 and not exists (
             select from moments m
             where (m.scope, m.run_id, m.revision, m.token) = (b.scope, b.id, b.revision, b.token)
@@ -110,7 +115,7 @@ begin
         return null;
     end if;
     -- Workers that opened just before the failover have lost their rows, and need time to come back.
-    if clock_timestamp() < v_failed_over_at + least(p_lease, '5 s') or exists (
+    if clock_timestamp() < v_failed_over_at + p_lease or exists (
         select from workers where awaited_since is not null and expires_at > clock_timestamp()
     ) then
         return 'busy';

@@ -69,7 +69,7 @@ begin
     ] || case when p_scope is null then array[
         'select, update (name, settings, scope, served_at) on flows'
     ] end || case when p_worker then array[
-        'update (base, timeline, failed_over_at, written_by) on store',
+        'update (base, timeline, failed_over_at, survived_to, written_by) on store',
         'select, insert, update, delete on lost_permits',
         'insert on workers, snapshots, evidence',
         'update on flows, workers, snapshots, inbox',

@@ -27,6 +27,9 @@ language plpgsql set search_path from current as $$
 begin
     perform check_epoch(p_epoch, null, p_timeline);
     delete from workers where id = p_id;
+    update workers set outlived_at = clock_timestamp() where id in (
+        select id from workers where expires_at < clock_timestamp() for update skip locked
+    );
 end $$;
 
 -- Whether a worker may take the runs whose leases have lapsed. After an outage every lease has, so

@@ -12,6 +12,7 @@ from typing import Any
 
 from stepwell.client.observers import ObserverThread
 from stepwell.client.store import Header
+from stepwell.errors import StepwellError
 from stepwell.execution.calls import refuse_namesake
 from stepwell.execution.threads import Threads
 from stepwell.format import NEWEST
@@ -31,6 +32,7 @@ from stepwell_postgres.store.runs import PostgresStore, RunRow, register
 from stepwell_postgres.transport.listener import Listener
 from stepwell_postgres.transport.loop_thread import end_tasks
 from stepwell_postgres.transport.pools import AsyncTransport
+from stepwell_postgres.transport.refusals import TimelineChanged
 from stepwell_postgres.transport.requests import call
 from stepwell_postgres.worker import batches, collector
 from stepwell_postgres.worker.after_commit import AfterCommit
@@ -44,6 +46,7 @@ from stepwell_postgres.worker.pruner import check_may_prune, keep_pruning
 from stepwell_postgres.worker.renewer import Renewer
 from stepwell_postgres.worker.scheduler import Scheduler
 
+_LONGEST_GOODBYE = 5.0
 _BUDGET = 1.0
 """Seconds for which a run may keep its slot while others are due."""
 
@@ -195,10 +198,18 @@ class Engine:
             raise self._failure
 
     async def _leave(self) -> None:
+        """After a failover, a worker that has not said goodbye puts all older runs in doubt."""
         identity = self._identity
-        query = call("unregister_worker", identity.epoch, identity.timeline, self._id)
-        query.best_effort = True
-        await self._transport.reply_to(query)
+        with contextlib.suppress(TimeoutError, StepwellError):
+            async with asyncio.timeout(_LONGEST_GOODBYE):
+                while True:
+                    query = call("unregister_worker", identity.epoch, identity.timeline, self._id)
+                    query.best_effort = not any(program.graph.once for program in self.deployed())
+                    try:
+                        await self._transport.reply_to(query)
+                        return
+                    except TimelineChanged:
+                        await self._failover.rejoin()
 
     async def _drain(self, deadline: float, *tasks: asyncio.Task[None]) -> None:
         with contextlib.suppress(TimeoutError):
@@ -306,10 +317,13 @@ class Engine:
             self._stored.add(program.graph.fingerprint)
         return program
 
+    def note_permits(self, held: HeldRun, moment: Moment, nodes: list[str]) -> None:
+        self._failover.note_permits(held, moment, nodes)
+
     def committed(self, held: HeldRun, moment: Moment, entry: Entry) -> None:
         held.cost.add(entry.events)
         if "permits" in entry.row:
-            self._failover.note_permits(held, moment, entry.row["permits"])
+            self.note_permits(held, moment, entry.row["permits"])
         if snapshot := held.cost.snapshot(moment.run):
             self._after_commit.snapshot(moment.run, held.claimed.created_at, snapshot)
         self._after_commit.announce_soon(held.hints)

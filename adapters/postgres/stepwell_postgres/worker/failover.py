@@ -18,7 +18,7 @@ from stepwell_postgres.transport.requests import MOST_ITEMS, call
 from stepwell_postgres.worker.held_run import HeldRun
 
 _MOST_PERMITS = 20_000
-_KEYS = ("scope", "id", "root", "created", "revision", "token", "node")
+_KEYS = ("scope", "id", "root", "created", "revision", "at", "token", "node")
 
 
 class Failover:
@@ -41,9 +41,8 @@ class Failover:
         run, claimed = moment.run, held.claimed
         root = run.parent.ancestors[0] if run.parent else run.id
         for node in nodes:
-            self._permits.append(
-                (run.scope, run.id, root, claimed.created_at, run.revision, claimed.token, node)
-            )
+            place = run.scope, run.id, root, claimed.created_at, run.revision
+            self._permits.append((*place, moment.at, claimed.token, node))
 
     async def rejoin(self) -> None:
         """Call it on `TimelineChanged`. Afterwards the worker holds only what has survived."""

@@ -67,6 +67,7 @@ class Host(ClaimHost, Protocol):
     def suspend_damaged(self, held: "HeldRun", error: Exception) -> None: ...
     def is_crowded(self, held: "HeldRun") -> bool: ...
     def committed(self, held: "HeldRun", moment: Moment, entry: Entry) -> None: ...
+    def note_permits(self, held: "HeldRun", moment: Moment, nodes: list[str]) -> None: ...
     def forget(self, held: "HeldRun", last: Moment | None) -> None: ...
 
 
@@ -92,6 +93,8 @@ class HeldRun:
         """Each node's latest attempt."""
         self._last_revision = 0
         """That of the last moment that was committed under this claim."""
+        self._unanswered: tuple[Moment, list[str]] | None = None
+        """A moment with permits for these nodes, which may have committed with its reply lost."""
         self._distrusts_run = False
         self._entry: Entry | None = None
         self._emitted = 0
@@ -153,7 +156,8 @@ class HeldRun:
 
     def progress(self) -> dict[str, int]:
         """What the store must have, if it has all that was committed under this claim."""
-        return {"revision": self._last_revision, "emitted": self._output.emitted}
+        seen, emitted = self.claim.run.revision, self._output.emitted
+        return {"revision": self._last_revision, "seen": seen, "emitted": emitted}
 
     def reload(self) -> None:
         """After a failover: read the run from its beginning, since others' moments may be lost."""
@@ -187,6 +191,12 @@ class HeldRun:
     def loaded(self, graph: Graph, found: RunWithInbox) -> None:
         left_behind = min([left.at for left in found.loaded.inbox], default=None)
         self.cost, self._distrusts_run = found.cost, False
+        if self._unanswered:
+            (moment, nodes), self._unanswered = self._unanswered, None
+            visits = found.loaded.run.visits.values()
+            if any(visit.node in nodes and visit.permit == self.claimed.token for visit in visits):
+                self._last_revision = moment.run.revision
+                self._host.note_permits(self, moment, nodes)
         self.claim.loaded(graph, found.loaded.run, found.messages, left_behind)
         self.proceed()
 
@@ -260,6 +270,8 @@ class HeldRun:
         elif verdict.startswith("stream_closed"):
             claim.stream_closed(verdict.partition("\n")[2])
         else:
+            if verdict == "revision_changed" and "permits" in entry.row:
+                self._unanswered = claim.proposal.moment, entry.row["permits"]
             self.refused(cast(Refusal, verdict))
             return
         self.proceed()

@@ -10,7 +10,7 @@ from stepwell.client.items import Emitted, read_emitted
 from stepwell.client.ops import Op
 from stepwell.client.receivers import Page, Source
 from stepwell.client.store import Mark, output_stream
-from stepwell.client.streams import PAGE, ItemSource
+from stepwell.client.streams import ItemSource
 from stepwell.client.trail import Trail
 from stepwell.errors import HistoryLost, InvalidArgument
 from stepwell.limits import check_position
@@ -57,8 +57,8 @@ class OutputSource(ItemSource[Emitted]):
         self._unchecked: BaseHandle[Any, Any] | None = run
         self.label = f"the stream of run {run.id!r}"
 
-    def read(self, limit: int = PAGE) -> Op[Page[Emitted]]:
+    def read(self) -> Op[Page[Emitted]]:
         if self._unchecked:
             yield from self._unchecked._header()
             self._unchecked = None
-        return (yield from super().read(limit))
+        return (yield from super().read())

@@ -48,10 +48,12 @@ def _suspend_for(draft: Draft, visit: Visit) -> None:
 
 def stuck_visit(run: Run, node: str | None) -> Visit:
     lost = run.suspension("history_lost")
+    doubted = lost and (node or lost.node)  # Its siblings are in doubt too, and go by name.
     stuck = [
         visit
         for visit in run.visits.values()
-        if (visit.stuck or (lost and lost.node == visit.node)) and node in (None, visit.node)
+        if (visit.stuck or (visit.node == doubted and not visit.result))
+        and node in (None, visit.node)
     ]
     if not stuck:
         which = "no node" if node is None else f"no node {node!r}"
@@ -105,9 +107,9 @@ def release(draft: Draft, command: Release) -> None:
 
 
 def clears_lost_history(events: Sequence[e.Event]) -> bool:
-    """Whether an operator has said that the run's next once-effect did not happen in lost history.
+    """Whether an operator has said that the once-effects now due did not happen in lost history.
 
-    Then no later one did. If it did happen, and is given its result, the next is in doubt too.
+    That holds for the run's next permits only, since lost history may have taken another path.
     """
     lifted = any(type(event) is e.Released and "history_lost" in event.codes for event in events)
     return lifted and not any(type(event) is e.Resolved and event.result for event in events)

@@ -69,11 +69,11 @@ def issue_permits(draft: Draft, advance: Advance) -> None:
         if not advance.alone:
             return
         draft.emit(e.Isolated())
-    for visit in due(run, draft.now):
-        if not needs_permit(draft.graph, visit):
-            continue
-        if advance.history_lost:
-            reason = f"node {visit.node!r} may have had its effect in history that a failover lost"
-            suspend(draft, "history_lost", reason, node=visit.node)
-            return
-        draft.emit(e.Permitted(visit.node, advance.holder))
+    nodes = [visit.node for visit in due(run, draft.now) if needs_permit(draft.graph, visit)]
+    if nodes and advance.history_lost:
+        which = " and ".join(f"node {node!r}" for node in nodes)
+        reason = f"{which} may have had its effect in history that a failover lost"
+        suspend(draft, "history_lost", reason, node=nodes[0])
+        return
+    for node in nodes:
+        draft.emit(e.Permitted(node, advance.holder))
