@@ -132,7 +132,7 @@ def test_logs_are_equal_to_the_byte_in_other_processes_with_other_hash_seeds():
 def test_a_change_of_an_unknown_kind_is_damage():
     change = {"op": "swap", "field": "n", "value": 1}
     text = json.dumps([{"event": "patched", "node": "a", "changes": [change]}])
-    with pytest.raises(errors.DecodeError, match="not in literal"):
+    with pytest.raises(errors.DecodeError, match="is not one of"):
         load_run(BLANK, [(NEWEST, text)], 1)
 
 

@@ -39,6 +39,7 @@ class Codec:
         converter.register_unstructure_hook_factory(attrs.has, self._make_writer)
         converter.register_structure_hook_factory(attrs.has, self._make_reader)
         converter.register_unstructure_hook_factory(_is_literal, self._make_choice_writer)
+        converter.register_structure_hook_func(_is_literal, _one_of)
         for cls in (str, int, bool):
             converter.register_structure_hook(cls, _exactly)
         # Users' values are JSON already. cattrs would copy them.
@@ -115,6 +116,13 @@ def _is_literal(cls: Any) -> bool:
 
 def _has_int_keys(cls: Any) -> bool:
     return get_origin(cls) is dict and cls.__args__[0] is int
+
+
+def _one_of(value: object, literal: Any) -> object:
+    """Before 26.2, cattrs raises a bare `Exception` for this kind of damage."""
+    if value not in literal.__args__:
+        raise ValueError(f"{value!r} is not one of {literal.__args__}")
+    return value
 
 
 def _exactly(value: Any, cls: type) -> Any:

@@ -44,6 +44,9 @@ begin
                 else me.returned_at
             end) back
         where me.id = p_worker and other.id <> p_worker
+            -- Its first renewal may be one that it began before the outage, for some of its runs.
+            and (other.renewed_at < back
+                or other.renewed_at < other.returned_at + (other.expires_at - other.renewed_at) / 4)
             and clock_timestamp() < back + (other.expires_at - other.renewed_at)
     );
 end $$;
