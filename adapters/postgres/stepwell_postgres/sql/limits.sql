@@ -36,7 +36,10 @@ begin
             select ctid from tickets where flow = f and granted and run_id is not null and case
                 when worker = p_worker then token <> all (p_own)
                 when worker is null then granted_at < clock_timestamp() - interval '5 minutes'
-                else worker not in (select id from workers where expires_at > clock_timestamp())
+                -- A dead worker's runs keep their places until another has had time to take them.
+                else worker not in (
+                    select id from workers where expires_at > clock_timestamp() - interval '1 minute'
+                )
             end for update skip locked
         ) t
     ));
