@@ -23,6 +23,8 @@ alter table workers
     add column returned_at timestamptz,
     -- When another worker, as it closed, found this one expired.
     add column outlived_at timestamptz,
+    -- Why it has given its runs up though it lives, if it has.
+    add column stall text,
     add column has_once_effects boolean not null default true,
     -- Set by a failover, until the worker has said which of its permits that lost.
     add column awaited_since timestamptz;

@@ -84,7 +84,7 @@ class Session:
             "gates": ("pass_gates", epoch, 1, batch(revision=1, flow="f", gates=[gate])),
             "signal": ("send_message", epoch, "s", ids[0], *signal),
             "load": ("load_runs", epoch, None, None, batch(after=0), 1, 1000),
-            "renew": ("renew_claims", epoch, None, 1, 10**9, batch()),
+            "renew": ("renew_claims", epoch, None, 1, 10**9, batch(), None),
             "set aside": ("set_aside", epoch, batch(token=2, format=2)),
             "step": (
                 "commit_moments",

@@ -2,13 +2,19 @@
 
 import asyncio
 import ctypes
+import os
+import signal
 import threading
+
+import psutil
+import pytest
 
 from stepwell import activity
 from stepwell.events import Crashed
 from stepwell.format import dump_events
 from stepwell_postgres.worker import renewer
 from tests.support.flows import State, events, line, result
+from tests.support.processes import Ledger, spawn_worker
 from tests.support.proxy import Proxy
 from tests.support.waiting import DEADLINE, until
 
@@ -60,19 +66,70 @@ def test_a_worker_whose_loop_is_blocked_says_where_and_gives_its_runs_up(db, cap
     until(lambda: not db.admin().status().workers)
     db.serve([waiting], resources=0, poll=0.05)
     assert result(run) == State()
+    assert [event.stall for event in events(run, Crashed)] == ["a node blocked the event loop"]
     unblock.set()
     assert result(client.start(quick, 1)) == 1
     until(lambda: len(db.admin().status().workers) == 2)
 
 
-def test_a_node_that_holds_the_gil_past_the_lease_is_named(db, caplog):
-    flow = line(
-        lambda state: ctypes.PyDLL(None).usleep(900_000) or None,
-        lambda state: until(lambda: "GIL" in caplog.text) and None,
-    )
-    db.serve([flow], lease=0.4)
-    result(db.client().start(flow, State()))
-    assert "one of these nodes held the GIL in one long call: 'flow.n" in caplog.text
+@activity(effect="once")
+def bystander(n: int, ctx) -> None:
+    ctx.resources.record("began", n)
+    ctx.resources.wait("go")
+
+
+@activity
+def holds_the_gil(fifo: str, ctx) -> None:
+    """Opening a pipe blocks until the test opens its other end."""
+    if not ctx.resources.entries("holding"):
+        ctx.resources.record("holding")
+        ctypes.PyDLL(None).open(fifo.encode(), os.O_RDONLY)
+
+
+FLOWS = [bystander, holds_the_gil]
+
+
+def hold_the_gil(db, tmp_path, log=None):
+    """A worker's process with a once-effect under way and a node that holds the GIL, and a peer."""
+    ledger, client, fifo = Ledger(tmp_path), db.client(), tmp_path / "fifo"
+    os.mkfifo(fifo)
+    process = spawn_worker(db, __name__, ledger, stderr=log, lease=1, poll=0.05)
+    once = client.start(bystander, 1)
+    until(lambda: ledger.entries("began"))
+    holding = client.start(holds_the_gil, str(fifo))
+    until(lambda: ledger.entries("holding"))
+    db.serve(FLOWS, resources=ledger, lease=1, poll=0.05)
+    return process, ledger, once, holding
+
+
+def test_a_node_that_holds_the_gil_past_the_lease_costs_no_run_its_claim(db, tmp_path):
+    with (tmp_path / "log").open("w") as log:
+        _, ledger, once, holding = hold_the_gil(db, tmp_path, log)
+    [(first_end,)] = db.sql("select max(wake_at) from runs")
+    until(lambda: db.sql("select now() > %s::timestamptz + '0.5 s'", first_end) == [(True,)])
+    ledger.open("go")
+    (tmp_path / "fifo").write_text("")
+    assert (result(once), result(holding), events(holding, Crashed)) == (None, None, [])
+    until(lambda: "'holds_the_gil.holds_the_gil'" in (tmp_path / "log").read_text())
+
+
+def test_a_node_that_never_frees_the_gil_is_recorded_as_that(db, tmp_path):
+    _, _, once, holding = hold_the_gil(db, tmp_path)
+    result(holding)
+    assert [event.stall for event in events(holding, Crashed)] == ["a node held the GIL"]
+    suspension = until(lambda: once.describe().suspension)
+    assert "stood still, because a node held the GIL, after the permit" in suspension.reason
+
+
+@pytest.mark.parametrize("number", [signal.SIGSTOP, signal.SIGKILL])
+def test_nothing_keeps_the_leases_of_a_stopped_or_dead_worker(db, tmp_path, number):
+    process, _, _, holding = hold_the_gil(db, tmp_path)
+    [helper] = psutil.Process(process.pid).children()
+    process.send_signal(number)
+    result(holding)
+    assert [event.stall for event in events(holding, Crashed)] == [None]
+    process.kill()
+    until(lambda: not helper.is_running() or helper.status() == psutil.STATUS_ZOMBIE)
 
 
 def test_many_crash_suspects_take_only_a_share_of_a_worker(db):

@@ -151,7 +151,8 @@ def _line(event: events.Event) -> Line | None:
         case events.Released():
             return Line(_signed("released", event.reason, event.actor), "good")
         case events.Crashed():
-            return Line("its worker died, and another took over", "bad")
+            how = f"stood still because {event.stall}" if event.stall else "died"
+            return Line(f"its worker {how}, and another took over", "bad")
         case events.Abandoned():
             return Line("a closing worker gave it up while nodes were running", "wait")
         case events.Isolated():

@@ -82,9 +82,13 @@ class Claim:
         *,
         holder: int,
         inherited: bool,
+        stall: str | None = None,
         always_alone: bool = False,
     ) -> None:
-        """`run` is as the driver last saw it. An `inherited` run was held by a worker that died."""
+        """`run` is as the driver last saw it.
+
+        An `inherited` run was held by a worker that died, or that stood still because of `stall`.
+        """
         self.state: State = "idle"
         self.run, self.program = run, program
         self.graph: Graph | None = program.graph if program else None
@@ -109,6 +113,7 @@ class Claim:
             self.reports,
             holder=holder,
             inherited=inherited,
+            stall=stall,
             abandoned=self._abandoned,
             alone=always_alone,
         )

@@ -82,7 +82,9 @@ EVENTS = {
     "released": Layout(
         e.Released, codes="codes", reason=Key("reason", None), actor=Key("actor", None)
     ),
-    "crashed": Layout(e.Crashed, next_holder="heir", interrupted=Key("cut", [])),
+    "crashed": Layout(
+        e.Crashed, next_holder="heir", interrupted=Key("cut", []), stall=Key("stall", None, since=2)
+    ),
     "abandoned": Layout(e.Abandoned, interrupted=Key("cut", [])),
     "isolated": Layout(e.Isolated),
     "adopted": Layout(

@@ -190,8 +190,7 @@ begin
             select s.*, best.*, sum(bytes) over (rows unbounded preceding) - bytes as bytes_before
             from shares s, lateral (
                 select lane.* from unnest(v_queued) f, lateral (
-                    select ctid as row, claim is not null as inherited, priority, queues_last, wake_at,
-                        bytes
+                    select ctid as row, claim as lapsed, priority, queues_last, wake_at, bytes
                     from runs
                     where queued and fingerprint = f and scope = s.scope
                         and (claim is null or claim <> all (p_own)) and (bytes = 0 or p_bytes > 0)
@@ -202,14 +201,15 @@ begin
             ) best
         ), claimed as (
             -- A token for each run, made here, so that a repeat after a lost reply shares none.
-            update runs r set claim = 1 + (random() * 2 ^ 62)::bigint,
+            update runs r set claim = first_token(p_worker) + 1 + (random() * (2 ^ 44 - 2))::bigint,
                 wake_at = v_now + v_lease,
                 queued = false, queues_last = false, needs_format = null,
                 status = run_status(null, suspensions, false, true)
             from picked p where r.ctid = p.row and (p.bytes = 0 or p.bytes_before < p_bytes)
             returning p.scope, p.share, p.bytes, p.priority, p.queues_last, p.wake_at, json_build_array(
-                r.scope, id, fingerprint, p.inherited, micros(created_at), claim, emitted,
-                r.revision, p.bytes, (
+                r.scope, id, fingerprint, p.lapsed is not null, case when p.lapsed is not null then (
+                    select max(w.stall) from workers w where is_token_of(p.lapsed, w.id)
+                ) end, micros(created_at), claim, emitted, r.revision, p.bytes, (
                     select array[m.format::text, m.events::text] from moments m
                     where r.revision = 1 and (m.scope, m.run_id, m.revision) = (r.scope, r.id, 1)
                         and pg_column_size(m.events) < 500 and pg_column_compression(m.events) is null

@@ -52,8 +52,9 @@ begin
 end $$;
 
 -- Extends a worker's leases and its registration. A claim that is locked just now is left out.
+-- `p_stall` says why the worker will let them lapse, for whoever takes its runs over.
 create function renew_claims(
-    p_epoch uuid, p_timeline integer, p_worker bigint, p_lease bigint, p_batch json
+    p_epoch uuid, p_timeline integer, p_worker bigint, p_lease bigint, p_batch json, p_stall text
 )
 returns table (entry bigint, renewed boolean)
 language plpgsql set search_path from current set jit = off set enable_seqscan = off
@@ -64,7 +65,7 @@ declare
 begin
     perform check_epoch(p_epoch, null, p_timeline);
     update workers set expires_at = clock_timestamp() + p_lease * interval '1 microsecond',
-        renewed_at = clock_timestamp(), returned_at = case
+        stall = p_stall, renewed_at = clock_timestamp(), returned_at = case
             when renewed_at < clock_timestamp() - (expires_at - renewed_at) / 2 then clock_timestamp()
             else returned_at
         end
@@ -84,6 +85,27 @@ begin
     update runs set wake_at = clock_timestamp() + p_lease * interval '1 microsecond', queued = false,
         status = run_status(null, suspensions, false, true)
     where ctid = any (v_rows);
+end $$;
+
+-- The high bits of a claim's token tell which worker has it, so no step has to store that.
+create function first_token(p_worker bigint) returns bigint language sql immutable
+return (p_worker % (1 << 18)) << 44;
+
+create function is_token_of(p_token bigint, p_worker bigint) returns boolean language sql immutable
+return p_token > 0 and p_token >> 44 = first_token(p_worker) >> 44;
+
+-- For a worker's stand-in, which does not know what the worker holds.
+create function renew_all_claims(
+    p_epoch uuid, p_timeline integer, p_worker bigint, p_lease bigint, p_stall text
+) returns void language plpgsql set search_path from current set jit = off
+set enable_seqscan = off as $$
+begin
+    perform renew_claims(p_epoch, p_timeline, p_worker, p_lease, (
+        select json_agg(json_build_object('scope', r.scope, 'id', r.id, 'token', r.claim))
+        from workers w join runs r on r.fingerprint = any (w.fingerprints)
+        where w.id = p_worker and not r.queued and is_token_of(r.claim, p_worker)
+            and r.wake_at <= statement_timestamp() + 2 * p_lease * interval '1 microsecond'
+    ), p_stall);
 end $$;
 
 -- Ends the claims on runs that have something in a newer `format` than their worker reads. Such a

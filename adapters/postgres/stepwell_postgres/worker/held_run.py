@@ -41,6 +41,8 @@ class Claimed:
     id: str
     fingerprint: str
     inherited: bool
+    stall: str | None
+    """Why the last holder stood still, if that is how the run was inherited."""
     created_at: int
     token: int
     emitted: int
@@ -87,7 +89,13 @@ class HeldRun:
         run, self.cost = known or (Run(claimed.scope, claimed.id), LoadCost())
         self._output = Output(claimed.emitted, claimed.token, self._request_commit)
         self.claim = Claim(
-            host, run, program, self._output.emit, holder=claimed.token, inherited=claimed.inherited
+            host,
+            run,
+            program,
+            self._output.emit,
+            holder=claimed.token,
+            inherited=claimed.inherited,
+            stall=claimed.stall,
         )
         self._tasks: dict[str, asyncio.Task[None]] = {}
         """Each node's latest attempt."""

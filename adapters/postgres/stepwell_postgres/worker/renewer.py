@@ -21,9 +21,10 @@ from stepwell_postgres.transport.pools import Transport
 from stepwell_postgres.transport.requests import MOST_ITEMS, call
 from stepwell_postgres.worker.held_run import HeldRun
 from stepwell_postgres.worker.options import Options
+from stepwell_postgres.worker.pauses import PauseWatcher
 
 _LEAST_PATIENCE = 5.0
-"""Seconds for which the event loop may be blocked, if two leases are less."""
+"""Seconds for which the event loop may be blocked, or the GIL held, if two leases are less."""
 
 
 class Renewer:
@@ -39,10 +40,11 @@ class Renewer:
         """How many calls in a row the event loop has not answered."""
         self._patience = max(2 * options.lease, _LEAST_PATIENCE)
         threading.Thread(target=self._serve, name="stepwell-leases", daemon=True).start()
-        threading.Thread(target=self._watch_for_pauses, name="stepwell-pauses", daemon=True).start()
+        self.pauses = PauseWatcher(options, identity, worker, all_held, self._patience)
 
     def close(self) -> None:
         self._closed.set()
+        self.pauses.close()
 
     def _serve(self) -> None:
         lease = self._options.lease
@@ -60,26 +62,6 @@ class Renewer:
                     log.exception("leases could not be renewed")
         self._transport.close()
 
-    def _watch_for_pauses(self) -> None:
-        """It has a thread of its own, so that a slow renewal does not look like a pause."""
-        lease, last = self._options.lease, time.monotonic()
-        while not self._closed.wait(lease / 8):
-            if (paused := time.monotonic() - last) > lease:
-                self._report_pause(paused)
-            last += paused
-
-    def _report_pause(self, seconds: float) -> None:
-        """Not even this thread could run, so a node held the GIL or the process was stopped."""
-        claims = [held.claim for held in self._held.copy()]
-        nodes = {f"{claim.run.flow}.{node}" for claim in claims for node in claim.run.visits}
-        log.error(
-            "this worker stood still for %.0f s, longer than its lease, so others may have taken "
-            "its runs as after a crash. Either the process was stopped, or one of these nodes held "
-            "the GIL in one long call: %s. Run such a call in another process, or raise lease=",
-            *(seconds, ", ".join(map(repr, sorted(nodes)[:20])) or "none"),
-        )
-        self._missed = 0
-
     def _loop_responds(self) -> bool:
         """If it has not for long, give up the runs, and renew nothing until it does again."""
         self._missed += 1
@@ -92,19 +74,19 @@ class Renewer:
                 "async node must not block; the loop is at:\n%s",
                 *(self._patience, "".join(traceback.format_stack(frame, 8)) if frame else "?"),
             )
-            self._renew(list(self._held.copy()), 0)
+            self._renew(list(self._held.copy()), "a node blocked the event loop")
         return missed < most
 
-    def _renew(self, runs: list[HeldRun], lease: float | None = None) -> None:
+    def _renew(self, runs: list[HeldRun], stall: str | None = None) -> None:
+        """With the cause of a `stall`, it ends the leases instead."""
         for start in range(0, len(runs) or 1, MOST_ITEMS):
-            self._renew_some(
-                runs[start : start + MOST_ITEMS], self._options.lease if lease is None else lease
-            )
+            self._renew_some(runs[start : start + MOST_ITEMS], stall)
 
-    def _renew_some(self, runs: list[HeldRun], lease: float) -> None:
+    def _renew_some(self, runs: list[HeldRun], stall: str | None) -> None:
+        lease = 0 if stall else self._options.lease
         identity, expires = self._identity, time.monotonic() + lease
         arguments = self._worker, round(lease * SECOND), dumps([held.keys() for held in runs])
-        query = call("renew_claims", identity.epoch, identity.timeline, *arguments)
+        query = call("renew_claims", identity.epoch, identity.timeline, *arguments, stall)
         for number, renewed in self._transport.reply_to(query):
             held = runs[number - 1]
             if renewed:

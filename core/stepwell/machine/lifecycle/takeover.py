@@ -40,10 +40,10 @@ def take_over(draft: Draft, advance: Advance) -> None:
     crashed = (
         advance.inherited and run.takeover_holder != advance.holder and not run.needs_isolation
     )
-    lost = []
+    lost, stall = [], advance.stall and f"stood still, because {advance.stall},"
     for visit in unfinished(run, draft.now):
         if visit.permit and (visit.permit != advance.holder or visit.node in advance.abandoned):
-            message = "its worker stopped after the permit and before the result"
+            message = f"its worker {stall or 'stopped'} after the permit and before the result"
             mark_stuck(draft, visit, Failure("effect_unknown", message, visit.node))
         elif not needs_permit(graph, visit) and (crashed or visit.node in advance.abandoned):
             lost.append(visit.node)
@@ -51,12 +51,10 @@ def take_over(draft: Draft, advance: Advance) -> None:
     feeds_undo = graph.kind.is_undone_by_parent and run.parent is not None and run.parent.has_undo
     interrupted = tuple(node for node in lost if feeds_undo or node in graph.undos)
     if crashed and lost:
-        draft.emit(e.Crashed(advance.holder, interrupted))
+        draft.emit(e.Crashed(advance.holder, interrupted, advance.stall))
         if run.crashes >= SUSPEND_AFTER:
-            reason = (
-                f"its worker died, or stood still for a whole lease, {run.crashes} times in a row, "
-                "also when it ran alone. If the worker lived, its log says that a node held the GIL"
-            )
+            how = f"its worker {stall or 'died'} {run.crashes} times in a row"
+            reason = f"{how}, also when it ran alone"
             suspend(draft, "worker_crashes", reason, node=lost[0])
     elif interrupted or (lost and run.isolated):
         draft.emit(e.Abandoned(interrupted))

@@ -86,6 +86,8 @@ class Advance:
     """Whether the holder will attempt what this moment makes due."""
     inherited: bool = False
     """The last holder vanished without giving the run up."""
+    stall: str | None = None
+    """What made the last holder stand still, if it did not die."""
     abandoned: Collection[str] = ()
     """Nodes whose reports this holder has stopped waiting for."""
     alone: bool = False

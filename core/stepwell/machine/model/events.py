@@ -324,6 +324,8 @@ class Crashed:
 
     next_holder: int
     interrupted: tuple[str, ...] = ()
+    stall: str | None = None
+    """If the worker lived but stood still for too long: why, such as "a node held the GIL"."""
 
 
 @attrs.frozen
