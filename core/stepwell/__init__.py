@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from stepwell.client.search import RunSummary
     from stepwell.client.streams import AsyncStream, Stream
     from stepwell.execution.context import Context
+    from stepwell.execution.survey import FlowReport, Obstacle
     from stepwell.machine.model.run import Origin
     from stepwell.machine.status import Status
 else:
@@ -47,7 +48,7 @@ else:
         "search",
         "streams",
     )
-    _PARTS = ("execution.context", *(f"client.{module}" for module in _CLIENT))
+    _PARTS = ("execution.context", *(f"client.{module}" for module in _CLIENT), "execution.survey")
 
     def __getattr__(name: str) -> object:
         """Declaring flows needs none of the engine, so its names are imported on first use."""
@@ -85,11 +86,13 @@ __all__ = [
     "Failure",
     "FeedEntry",
     "Flow",
+    "FlowReport",
     "Handle",
     "HistoryEntry",
     "Item",
     "Limit",
     "Map",
+    "Obstacle",
     "Origin",
     "Outline",
     "OutlineEdge",

@@ -80,6 +80,7 @@ class Session:
                 True,
                 True,
                 1,
+                *("", "{}", "{}"),
             ),
             "gates": ("pass_gates", epoch, 1, batch(revision=1, flow="f", gates=[gate])),
             "signal": ("send_message", epoch, "s", ids[0], *signal),

@@ -90,7 +90,9 @@ def test_a_pinned_role_changes_nothing_beyond_its_scope(filled, roles, statement
 def test_a_pinned_role_cannot_plant_a_flow_or_touch_anothers_run(filled, roles):
     connection = raw(filled, roles.acme)
     with pytest.raises(psycopg.errors.CheckViolation):
-        connection.execute(versioned("select register_flow('abc', 'flow', '{}', '{}', false)"))
+        connection.execute(
+            versioned("select register_flow('abc', 'flow', '{}', '{}', '', '[]', false)")
+        )
     assert connection.execute("update runs set wake_at = null where scope = 'globex'").rowcount == 0
 
 

@@ -10,10 +10,12 @@ import sys
 from hypothesis import strategies as st
 
 from stepwell import Fail, errors
-from stepwell.execution.deploys import examine
+from stepwell.execution.deploys import examine, successors
 from stepwell.execution.results import failed, result_of
 from stepwell.format import dump_events, load_run
+from stepwell.graph.lineage import Lineage, StoredVersion
 from stepwell.machine import Run, decide, plan
+from stepwell.machine.lifecycle.adoption import Stranded
 from stepwell.machine.model import commands as c
 from stepwell.machine.model.messages import (
     ChildOutcome,
@@ -77,8 +79,9 @@ class Play:
         self.versions = {
             "base": build(spec).compile(),
             "wider": build(spec, Wider).compile(),
-            "other": build(spec, version="other").compile(),
+            "other": build(spec, Other).compile(),
         }
+        self.lineage = Lineage(tuple(StoredVersion.of(p.graph) for p in self.versions.values()))
         self.program = self.deployed = self.versions["base"]
         self.carry, self.now, self.holder, self.inherited = carry, SECOND, 1, False
         self.inbox, self.children, self.numbers = [], [], itertools.count()
@@ -119,9 +122,13 @@ class Play:
     def advance(self, reports=(), running=()):
         mismatch = None
         if self.deployed is not self.program and not self.loaded.ending:
-            found = examine([self.deployed], self.program.graph, self.loaded, self.inbox)
-            if isinstance(found, str):
-                mismatch = found
+            found = examine(
+                successors(self.lineage, self.program.graph, [self.deployed]),
+                self.loaded,
+                self.inbox,
+            )
+            if isinstance(found, Stranded):
+                mismatch = str(found)
             else:
                 self.program = self.deployed
                 self.commit(found[1])
@@ -196,7 +203,7 @@ class Play:
     def mend(self, written):
         stuck = sorted((v for v in self.loaded.visits.values() if v.stuck), key=lambda v: v.node)
         if not stuck:
-            return c.Release([self.deployed.graph])
+            return c.Release([self.deployed.graph], self.lineage)
         value = written is not None and returned({"kind": "writes", "writes": written})
         return c.Resolve(
             stuck[0],

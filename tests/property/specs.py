@@ -31,6 +31,11 @@ class Wider(Everything):
     added: int = 7
 
 
+@attrs.frozen
+class Other(Everything):
+    required: int = attrs.field(kw_only=True)
+
+
 @activity
 def child(n: int) -> int: ...
 

@@ -1,4 +1,6 @@
-"""What keeps a run from moving to a version that has an upgrade."""
+"""What keeps a run from moving to another version."""
+
+from datetime import date
 
 import attrs
 import pytest
@@ -64,7 +66,58 @@ def test_a_field_that_a_wait_will_write_must_stay(case):
 
 @pytest.mark.parametrize("holds", [0, 1])
 def test_a_signal_that_is_awaited_must_stay(holds):
-    assert "signal 'go'" in deploy(Map(child, [1], unless="go"), holds, None, int, signal=False)
+    assert "signal 'go'" in deploy(Wait("go"), holds, None, int, signal=False)
+
+
+@pytest.mark.parametrize("holds", [0, 1])
+def test_a_signal_that_would_only_end_a_wait_early_may_go(holds):
+    assert deploy(Map(child, [1], unless="go"), holds, None, int, signal=False) is None
+
+
+def test_the_results_that_children_have_given_get_their_new_type():
+    @activity
+    def day(n: int) -> date:
+        return date(2030, 1, n)
+
+    def build(annotation):
+        state = attrs.make_class("S", {"days": attrs.field(type=list[annotation], factory=list)})
+        return line(lambda s: Map(day, [1, 2], into="days", limit=1), state=state)
+
+    runner = Runner([old := build(date), day], auto=False)
+    run = runner.start(old, {})
+    while not run.describe().waits or not run.describe().waits[0].children.completed:
+        runner.step()
+    runner.restart([new := build(date | int | bytes), day])
+    assert runner.run(new, run.id).result().days[0] == date(2030, 1, 1)
+
+
+@pytest.mark.parametrize(("was", "told"), [("b", "the name of a node"), ("old", "taken by 'a'")])
+def test_a_former_name_stands_for_one_node(was, told):
+    flow = Flow("flow", State)
+    flow.chain(START, flow.node(repr, name="a", was="old"), flow.node(repr, name="b", was=was))
+    with pytest.raises(errors.InvalidFlow, match=told):
+        flow.compile()
+
+
+def test_a_run_that_was_adopted_as_it_failed_is_retried_under_its_new_names():
+    nap = line(lambda state: None, lambda state: None, lambda state: None, name="nap")
+
+    def build(function, name, was=()):
+        flow = Flow("flow", State)
+        flow.node(lambda state: Call(nap, State()), name="call")
+        flow.node(lambda state: None, name="first")
+        flow.edge(START, ["call", "first"])
+        flow.edge("first", flow.node(function, name=name, was=was))
+        return flow
+
+    runner = Runner([old := build(boom, "old"), nap], auto=False)
+    run = runner.start(old, State())
+    while not run.describe().closing:
+        assert runner.step()
+    runner.restart([build(lambda state: {"n": 1}, "new", "old"), nap])
+    runner.advance()
+    run.retry()
+    assert run.result().n == 1
 
 
 def test_a_start_is_no_repeat_if_the_first_input_no_longer_fits():

@@ -1,5 +1,6 @@
 """What the history says of who did what, and of results that are too large."""
 
+import attrs
 import pytest
 
 from stepwell import START, Call, Fail, Flow, Map, Sleep, activity, errors, events
@@ -43,10 +44,10 @@ def test_resolving_and_releasing_are_signed():
 def test_a_mismatch_is_not_released_while_no_code_is_deployed():
     runner = Runner([flow := line(lambda state: Sleep(1))])
     run = runner.start(flow, State())
-    runner.restart([line(repr, repr)])
+    runner.restart([line(repr, state=attrs.make_class("S", {"x": attrs.field(type=int)}))])
     runner.advance(1)
     runner.restart([])
-    with pytest.raises(errors.DefinitionMismatch, match="node 'n2' is new"):
+    with pytest.raises(errors.DefinitionMismatch, match="field 'x' is new"):
         run.release()
 
 

@@ -22,10 +22,10 @@ class Retyped:
     cents: str
 
 
-def version(state=Old, node="pay", signal="go", **options):
+def version(state=Old, node="pay", signal="go", was=(), **options):
     flow = Flow("order", state, **options)
     flow.signal(signal)
-    flow.edge(START, flow.node(print, name=node))
+    flow.edge(START, flow.node(print, name=node, was=was))
     return flow
 
 
@@ -37,7 +37,14 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize(
     "flows",
-    [version(), version(Grown), version(Retyped, upgrade=dict), [version(), version(node="x")]],
+    [
+        version(),
+        version(Grown),
+        version(version="2"),
+        version(node="charge", was="pay"),
+        version(Retyped, upgrade=dict),
+        [version(), version(node="x")],
+    ],
 )
 def test_what_adopts_or_still_holds_every_release_passes(folder, flows):
     assert assert_compatible(flows, folder) is None
@@ -46,9 +53,9 @@ def test_what_adopts_or_still_holds_every_release_passes(folder, flows):
 @pytest.mark.parametrize(
     ("flow", "told"),
     [
-        (version(Retyped), "every unfinished run.*field 'cents' has another type"),
-        (version(node="charge"), "every unfinished run.*node 'pay' is gone"),
-        (version(node="charge", upgrade=dict), "runs that are at node 'pay'"),
+        (version(Retyped), "runs whose state does not fit.*field 'cents' has another type"),
+        (version(node="charge"), "runs that are at node 'pay'"),
+        (version(version="3", upgrade={"2": dict}), "every unfinished run.*no entry"),
         (version(signal="stop", upgrade=dict), "runs that wait for signal 'go'"),
     ],
 )

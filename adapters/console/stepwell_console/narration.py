@@ -158,7 +158,10 @@ def _line(event: events.Event) -> Line | None:
         case events.Isolated():
             return Line("it is tried alone, after repeated crashes", "wait")
         case events.Adopted():
-            return Line(f"moved to version {event.fingerprint[:12]} of its flow")
+            moved = f"moved to version {event.fingerprint[:12]} of its flow"
+            return Line(
+                _signed(moved + ", with its state converted" * event.upgraded, None, event.actor)
+            )
         case events.Forked():
             return Line("forked from another run", "good")
         case events.Retried():

@@ -21,8 +21,8 @@ REMEDIES = {
     "effect_unknown": Remedy("Find out whether the effect happened, and resolve it.", "resolve"),
     "undo_failed": Remedy("Mend the cause and try again, or undo it by hand.", "resolve"),
     "definition_mismatch": Remedy(
-        "Deploy the old version again, or give the new one a Flow(upgrade=...). "
-        "It then goes on by itself.",
+        "Deploy the old version beside the new, or give the new one what it lacks, as with was= or "
+        "upgrade=. It then goes on by itself.",
         None,
     ),
     "worker_crashes": Remedy(

@@ -1,22 +1,27 @@
 """`Admin`: the store's identity, its roles, and commands over many runs."""
 
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime, timedelta
-from typing import Literal, Self, get_args
+from typing import Any, Literal, Self, get_args
 
 import attrs
 
 from stepwell.client.ops import Op
 from stepwell.errors import InvalidArgument
+from stepwell.execution.survey import FlowReport, check_downgrade
 from stepwell.format import dump_events
+from stepwell.graph.flow import Definition, programs
+from stepwell.graph.upgrades import Step, Upgrade
 from stepwell.limits import check_actor, check_id, check_reason
 from stepwell.machine.model.events import Event, Released, Suspended
 from stepwell.machine.model.run import SuspensionReason
 from stepwell.times import Duration, seconds, to_datetime
 from stepwell_postgres.store import hints
+from stepwell_postgres.store.deploys import Surveyor, UnservedCounter
 from stepwell_postgres.store.identity import Identity, StoreOptions, identify
 from stepwell_postgres.store.retention import Pruned, Pruning, Retention
+from stepwell_postgres.store.runs import PostgresStore
 from stepwell_postgres.transport.address import DEFAULT_SCHEMA, Address, Url, check_identifier
 from stepwell_postgres.transport.pools import Transport
 from stepwell_postgres.transport.requests import MOST_ITEMS, Query, Transaction, call, perform
@@ -49,10 +54,17 @@ class StoreStatus:
     """The counts of the 20 scopes that have the most."""
     set_aside: int
     """The runs in a newer format that no live worker can both read and serve."""
+    unserved: int
+    """The unfinished runs that no live worker's code fits, whether they have woken or not."""
+    unexamined: int
+    """Runs that may be unserved too, and were too many to look at. `check` looks at them all."""
 
 
 class Admin:
-    """An operator's commands. All but `status`, `release` and `prune` need the schema's owner."""
+    """An operator's commands.
+
+    All but `status`, `check`, `adopt`, `release` and `prune` need the schema's owner.
+    """
 
     def __init__(
         self,
@@ -65,7 +77,13 @@ class Admin:
         self._transport = Transport(
             Address(url, schema), 1, seconds("patience", patience, zero=True)
         )
-        self._identity = self._transport.first_contact(identify(schema, options))
+        self._store = PostgresStore()
+        self._store.identity = self._transport.first_contact(identify(schema, options))
+        self._unserved = UnservedCounter(self._store)
+
+    @property
+    def _identity(self) -> Identity:
+        return self._store.identity
 
     def __enter__(self) -> Self:
         return self
@@ -82,6 +100,7 @@ class Admin:
         identity = self._identity
         rows = self._transport.reply_to(call("read_status", identity.epoch))
         [(now, backlog, oldest, suspended, suspended_in, workers, set_aside, migration)] = rows
+        unserved, unexamined = self._transport.run(self._unserved.count())
         return StoreStatus(
             schema=self._transport.address.schema,
             migration=migration,
@@ -93,7 +112,64 @@ class Admin:
             suspended=suspended,
             suspended_in=suspended_in,
             set_aside=set_aside,
+            unserved=unserved,
+            unexamined=unexamined,
         )
+
+    def check(
+        self,
+        flows: Sequence[Definition[Any, Any]],
+        *,
+        scope: str | None = None,
+        back: bool = False,
+        downgrade: Upgrade | None = None,
+        progress: Callable[[list[FlowReport]], object] | None = None,
+    ) -> list[FlowReport]:
+        """What a worker with `flows` would do with each flow's unfinished runs. It changes nothing.
+
+        It calls the upgrades, here, and `progress` with the counts after each batch. With `back`
+        it tells what `adopt(back=True)` would do.
+        """
+        return self._survey(flows, scope, False, check_downgrade(back, downgrade), None, progress)
+
+    def adopt(
+        self,
+        flows: Sequence[Definition[Any, Any]],
+        *,
+        scope: str | None = None,
+        back: bool = False,
+        downgrade: Upgrade | None = None,
+        actor: str | None = None,
+        progress: Callable[[list[FlowReport]], object] | None = None,
+    ) -> list[FlowReport]:
+        """Move the runs of older versions to `flows` now, in batches. It may be interrupted.
+
+        It leaves the runs that a worker holds, and those that do not fit. With `back` it also moves
+        those of newer versions. A state that needs it goes through `downgrade`: a function, or one
+        for each newer `version`, from that state as JSON to the state of `flows`.
+        """
+        downgrades = check_downgrade(back, downgrade)
+        return self._survey(flows, scope, True, downgrades, check_actor(actor), progress)
+
+    def _survey(
+        self,
+        flows: Sequence[Definition[Any, Any]],
+        scope: str | None,
+        moves: bool,
+        downgrades: Mapping[str, Step | None] | None,
+        actor: str | None,
+        progress: Callable[[list[FlowReport]], object] | None,
+    ) -> list[FlowReport]:
+        scope, run = None if scope is None else check_id("a scope", scope), self._transport.run
+        surveyor = Surveyor(
+            self._store, programs(flows), scope, moves=moves, downgrades=downgrades, actor=actor
+        )
+        for flow, fingerprint in run(surveyor.begin()):
+            for keys in run(surveyor.batches(flow, fingerprint)):
+                run(surveyor.examine(flow, keys))
+                if progress:
+                    progress(surveyor.reports())
+        return surveyor.reports()
 
     def rotate_epoch(self, reason: str, *, actor: str | None = None) -> uuid.UUID:
         """After a restore: shut out open clients and workers, suspend runs, and hold schedules.
@@ -109,7 +185,7 @@ class Admin:
                 yield from _append_to_all(new, None, "epoch_rotated", event)
 
         self._transport.reply_to(Transaction(rotate))
-        self._identity = new
+        self._store.identity = new
         return new.epoch
 
     def confirm_move(self) -> bool:

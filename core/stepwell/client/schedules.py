@@ -14,7 +14,7 @@ from stepwell.client.starts import version_of
 from stepwell.client.store import Store, StoredSchedule
 from stepwell.errors import InvalidArgument, ScheduleNotFound, TooLarge
 from stepwell.execution.inputs import check_own_id, first_state
-from stepwell.execution.ticks import in_version
+from stepwell.execution.ticks import without_code
 from stepwell.graph.flow import Definition
 from stepwell.graph.graph import Graph
 from stepwell.limits import MAX_SCHEDULE_NAME
@@ -211,9 +211,11 @@ def _trigger(self: BaseScheduleHandle) -> Op[tuple[str, str]]:
     store, schedule = self._store, (yield from self._existing()).schedule
     id, now = f"{self.name}@{store.new_id()}", (yield from store.now())
     old = yield from store.graph(schedule.fingerprint)
-    graph, state = in_version(
-        old, schedule.state, (yield from store.latest_graph(old.name)) or old, None
+    latest, lineage = (
+        (yield from store.latest_graph(old.name)),
+        (yield from store.lineage(old.name)),
     )
+    graph, state = without_code(lineage, old, schedule.state, latest or old)
     moment = decide(graph, Run(self.scope, id), Start(state, None, schedule.options(now, now)), now)
     yield from self._change(lambda s, _: attrs.evolve(s, last_trigger=id), (graph, [moment]))
     return id, schedule.flow

@@ -11,9 +11,10 @@ from stepwell.errors import RunNotFound
 from stepwell.execution.telemetry import Telemetry
 from stepwell.format import StoredMoment
 from stepwell.graph.graph import Graph
+from stepwell.graph.lineage import Lineage
 from stepwell.machine import Moment, Run
 from stepwell.machine.model.commands import Terminate
-from stepwell.machine.model.messages import RunOutcome, Signalled, Stop, UnreadMessage
+from stepwell.machine.model.messages import Message, RunOutcome, Signalled, Stop, UnreadMessage
 from stepwell.machine.model.results import NodeResult
 from stepwell.machine.model.run import CHILD_MARK
 from stepwell.machine.schedules import Schedule
@@ -196,6 +197,14 @@ class Store(Protocol):
 
     def deployed(self, flow: str) -> Op[list[Graph]]:
         """The versions that live workers hold."""
+
+    def lineage(self, flow: str) -> Op[Lineage]: ...
+
+    def messages(self, scope: str, id: str) -> Op[Sequence[Message]]:
+        """The run's inbox, with its contents."""
+
+    def adopt(self, graph: Graph, moment: Moment) -> Op[bool]:
+        """Commit a run's move to `graph`. False if the run has moved on, or a worker holds it."""
 
     def moments(
         self, scope: str, id: str, after: int, limit: int | None

@@ -12,7 +12,7 @@ import attrs
 
 from stepwell.errors import Fail, InvalidArgument, NodeTimeout, TooLarge, printable
 from stepwell.execution.context import Context, log_fields
-from stepwell.execution.deploys import upgraded_state
+from stepwell.execution.deploys import plain_upgrade, upgraded_state
 from stepwell.execution.items import stored_item
 from stepwell.execution.results import deciding_error, failed, inner_errors, result_of
 from stepwell.execution.threads import returns_to
@@ -230,9 +230,9 @@ class Attempt:
     def _argument(self) -> Any:
         run = self.task.run
         if self.task.visit.undoes is not None:
-            return upgraded_state(
-                self.program, run.undo_state, len(run.pending_undos) <= run.outdated_undos
-            )
+            is_outdated = len(run.pending_undos) <= run.outdated_undos
+            steps = [plain_upgrade(self.program)] if is_outdated else []
+            return upgraded_state(self.program, run.undo_state, steps)
         return self.program.graph.kind.argument(self._view.state())
 
     def _succeed(self, returned: object) -> AttemptReport:

@@ -8,9 +8,10 @@ from stepwell.execution.inputs import first_state
 from stepwell.graph.compiler import Program
 from stepwell.graph.flow import Definition
 from stepwell.graph.graph import Graph
+from stepwell.graph.lineage import Lineage
 from stepwell.graph.returns import All, Call, Map
 from stepwell.graph.signatures import place_of
-from stepwell.graph.versions import differences
+from stepwell.graph.transition import transition
 from stepwell.limits import check_count
 from stepwell.machine.model.results import Callee, Calls
 from stepwell.values.annotations import Shapes
@@ -33,18 +34,14 @@ def refuse_namesake(called: Program, deployed: Mapping[str, Program]) -> None:
     graph = called.graph
     if (same := deployed.get(graph.fingerprint)) is called:
         return
-    # Without that version, any that differs only by added fields would adopt the child.
-    takers = (
-        [same]
-        if same
-        else [
-            program
-            for program in deployed.values()
-            if program.graph.name == graph.name and not differences(graph.document, program.graph)
-        ]
-    )
+    # Without that version, any that takes its input as it is would adopt the child.
+    named = graph.name, graph.version
+    namesakes = [p for p in deployed.values() if (p.graph.name, p.graph.version) == named]
+    moves = ((program, transition(Lineage(), graph, program.graph)) for program in namesakes)
+    takers = [same] if same else [p for p, m in moves if not (m.upgrades or m.state.risks)]
     for taker in takers:
-        for name, node in called.nodes.items():
+        for name in called.nodes.keys() & taker.nodes.keys():
+            node = called.nodes[name]
             ours, theirs = place_of(node.function), place_of(taker.nodes[name].function)
             if ours != theirs:
                 raise UnknownFlow(

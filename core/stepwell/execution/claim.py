@@ -22,16 +22,19 @@ from typing import Literal, Protocol, TypeAlias
 
 import attrs
 
-from stepwell.errors import DecodeError, InvalidValue
+from stepwell.errors import DecodeError, InvalidValue, printable
 from stepwell.execution.attempt import Attempt, AttemptHost
-from stepwell.execution.deploys import examine
+from stepwell.execution.deploys import UpgradeFailed, examine, successors
 from stepwell.execution.results import failed
 from stepwell.execution.validation import validate_inbox
 from stepwell.execution.view import View
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
+from stepwell.graph.lineage import Lineage
+from stepwell.logs import log
 from stepwell.machine import Moment, Run, decide, plan
 from stepwell.machine.gates import ends_admission, needs_admission
+from stepwell.machine.lifecycle.adoption import Stranded
 from stepwell.machine.lifecycle.takeover import count_stops, gives_up, may_start_nodes
 from stepwell.machine.model.commands import Adopt, Advance, AttemptReport
 from stepwell.machine.model.messages import Message
@@ -54,6 +57,7 @@ class ClaimHost(AttemptHost, Protocol):
     """Whether the driver is closing, and wants to start nothing new."""
 
     def deployed(self) -> Iterable[Program]: ...
+    def lineage(self, flow: str) -> Lineage: ...
 
 
 @attrs.define
@@ -236,12 +240,20 @@ class Claim:
         if run.fingerprint != self.graph.fingerprint:
             raise DecodeError(f"the history of run {run.id!r} names another flow than its row")
         if self.program is None:
-            found = examine(self._host.deployed(), self.graph, run, inbox)
-            advance.mismatch = found if isinstance(found, str) else None
-            self._adoption = None if isinstance(found, str) else found
+            self._examine(self.graph, inbox)
         elif inbox or run.waits:
             advance.rejections = validate_inbox(self.program, run, inbox)
             self._needs_commit |= advance.rejections is not None
+
+    def _examine(self, graph: Graph, inbox: Sequence[Message]) -> None:
+        host, run = self._host, self.run
+        found = examine(successors(host.lineage(graph.name), graph, host.deployed()), run, inbox)
+        if not isinstance(found, Stranded):
+            self._advance.mismatch, self._adoption = None, found
+            return
+        self._advance.mismatch, self._adoption = str(found), None
+        details = f"\n    {found.traceback}" if isinstance(found, UpgradeFailed) else ""
+        log.warning("run %r fits no version here: %s%s", run.id, printable(str(found)), details)
 
     def _adopted(self, program: Program) -> None:
         self.program, self.graph, self._adoption, self.view = program, program.graph, None, None

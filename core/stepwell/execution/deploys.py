@@ -1,57 +1,198 @@
-"""Finds the deployed version of a flow that can adopt a run of another."""
+"""Makes the command that moves a run to another version of its flow, with the user's upgrades."""
 
-from collections.abc import Iterable, Sequence
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import attrs
 
 from stepwell.errors import printable
 from stepwell.execution.results import failed
+from stepwell.execution.validation import validate_inbox
 from stepwell.format import LARGEST_RUN
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
-from stepwell.graph.versions import differences
-from stepwell.logs import log
+from stepwell.graph.lineage import Lineage
+from stepwell.graph.transition import Transition, transition
+from stepwell.graph.upgrades import EVERY_VERSION, Step
 from stepwell.machine import Run
-from stepwell.machine.lifecycle.adoption import why_not_adoptable
+from stepwell.machine.lifecycle.adoption import (
+    Stranded,
+    carried,
+    check_convertible,
+    converted_state,
+    why_not_adoptable,
+)
+from stepwell.machine.model import undo_stack
 from stepwell.machine.model.commands import Adopt
-from stepwell.machine.model.messages import Message
-from stepwell.values import read_given, to_stored
+from stepwell.machine.model.messages import Message, Signalled
+from stepwell.machine.model.results import NodeResult
+from stepwell.machine.step.reducing import preview
+from stepwell.values import by_own_type, read_given, to_stored
 from stepwell.values.containers import ANY
 from stepwell.values.shape import Json
 from stepwell.values.sizes import screen_size
-from stepwell.values.text import measure
+from stepwell.values.text import measure, same
+
+
+class UpgradeFailed(Stranded):
+    """The user's code has refused a state. The text may hold the run's values."""
+
+    def __init__(self, flow: str, error: BaseException) -> None:
+        failure = failed(flow, error).failure
+        assert failure
+        super().__init__(f"its state could not be upgraded: {failure.type}: {failure.message}")
+        self.traceback = printable(failure.traceback)
+
+
+@attrs.frozen
+class Adopter:
+    """A transition, with the code of the graph that it leads to. Its methods raise `Stranded`."""
+
+    program: Program
+    move: Transition
+    downgrade: Step | None = None
+    """For a move back: it takes the place of the upgrades."""
+
+    @classmethod
+    def of(cls, lineage: Lineage, old: Graph, program: Program) -> "Adopter":
+        return cls(program, transition(lineage, old, program.graph))
+
+    @property
+    def steps(self) -> list[Step]:
+        chain = [self.program.upgrades[key] for key in self.move.upgrades]
+        return [self.downgrade] if self.downgrade else list(filter(None, chain))
+
+    def state(self, stored: Json) -> Json:
+        """A state of the old graph in the new one."""
+        if self.downgrade is None:
+            check_convertible(self.move)
+            if self.move.keeps_state:
+                return stored
+        steps = self.steps
+        return self._stored(stored if steps else converted_state(self.move, stored), steps)
+
+    def command(self, run: Run, inbox: Sequence[Message], actor: str | None = None) -> Adopt:
+        moved, signals = carried(self.move, run, inbox)
+        moved.state = self.state(run.state)
+        if run.pending_undos and (self.downgrade or not self.move.keeps_state):
+            self._convert_undos(moved)
+        # Signals stay in the inbox, unless the new graph would misread them there.
+        unread = [m.content for m in inbox if isinstance(m.content, Signalled)]
+        signals = [] if unread == [message.content for message in signals] else signals
+        if self.steps:
+            self._check_results(run, moved)
+        rejections = validate_inbox(self.program, moved, signals) if signals else None
+        return Adopt(moved, bool(self.steps), self.move.nodes, signals, rejections, actor)
+
+    def keeps_meaning(
+        self, run: Run, writes: Sequence[NodeResult], new_writes: Sequence[NodeResult]
+    ) -> bool:
+        """Whether writing before the upgrade gives the same as writing after it.
+
+        It does not if the upgrade changes the unit of a field that is written.
+        """
+        written = preview(self.move.old, run, "", *writes)[1]
+        state, upgraded = self.state(run.state), self.state(written)
+        if same(state, upgraded) and not same(run.state, written):
+            return True  # The upgrade does not read the field.
+        moved = attrs.evolve(run, state=state, adopted=True)
+        return bool(preview(self.move.new, moved, "", *new_writes)[1] == upgraded)
+
+    def _check_results(self, run: Run, moved: Run) -> None:
+        old, new = ([v.result for v in r.visits.values() if v.result] for r in (run, moved))
+        if any(result.writes for result in old) and not self.keeps_meaning(run, old, new):
+            raise Stranded("a node's write waits for its siblings, and the upgrade would miss it")
+
+    def _convert_undos(self, run: Run) -> None:
+        undos, outdated = list(undo_stack.entries(run)), run.outdated_undos
+        run.pending_undos, run.undo_state, run.outdated_undos = (), {}, 0
+        for number, (undo, state) in enumerate(reversed(undos)):
+            if not undo.owed:
+                continue
+            if number < outdated:
+                with _refusals(self.program):
+                    converted = self._stored(state, [plain_upgrade(self.program)])
+            else:
+                converted = self.state(state)
+            undo_stack.push(run, undo.node, undo.visit, converted)
+
+    def _stored(self, stored: Json, steps: Sequence[Step]) -> Json:
+        limit = max(self.program.graph.max_bytes, LARGEST_RUN)
+        with _refusals(self.program):
+            state = upgraded_state(self.program, stored, steps)
+            screen_size("the state", state, limit)
+            stored = to_stored(self.program.state, state, "state")
+            measure("the state", stored, limit)
+        return stored
+
+
+@contextlib.contextmanager
+def _refusals(program: Program) -> Iterator[None]:
+    try:
+        yield
+    except Stranded:
+        raise
+    except (Exception, SystemExit) as error:
+        raise UpgradeFailed(program.graph.name, error) from error
+
+
+def plain_upgrade(program: Program) -> Step:
+    """For an undo's state that format 1 has left as it was, without a note of its version."""
+    if step := program.upgrades.get(EVERY_VERSION):
+        return step
+    if program.upgrades:
+        raise Stranded("an undo's state is of an unknown version, so upgrade= must be a function")
+    return lambda state: state
+
+
+def upgraded_state(program: Program, stored: Json, steps: Sequence[Step]) -> object:
+    """The state object that the steps make of a stored state, with the defaults of added fields."""
+    if not steps:
+        return read_given(program.state, stored, "state")
+    kind = program.graph.kind
+    value = steps[0](ANY.decode(kind.input_of(stored)))
+    for step in steps[1:]:
+        value = step(by_own_type(value, kind.input_name))
+    if type(value) is program.state.cls:
+        return value
+    return read_given(program.state, kind.state_for(by_own_type(value, kind.input_name)), "state")
+
+
+def successors(lineage: Lineage, old: Graph, programs: Iterable[Program]) -> list[Adopter]:
+    """Those of `programs` that are newer than `old`, newest first."""
+    by_graph = {program.graph: program for program in programs}
+    return [Adopter.of(lineage, old, by_graph[new]) for new in lineage.successors(old, by_graph)]
+
+
+def predecessors(
+    lineage: Lineage,
+    old: Graph,
+    programs: Iterable[Program],
+    downgrades: Mapping[str, Step | None],
+    run: Run,
+) -> list[Adopter]:
+    """For a move back: `programs`, newest first, with a downgrade if the run's state needs one."""
+    by_graph, found = {program.graph: program for program in programs}, []
+    key = EVERY_VERSION if EVERY_VERSION in downgrades else old.version
+    for graph in lineage.newest_first(by_graph):
+        adopter = Adopter.of(lineage, old, by_graph[graph])
+        if key in downgrades and why_not_adoptable(adopter.move, run):
+            adopter = attrs.evolve(adopter, downgrade=downgrades[key] or (lambda state: state))
+        found.append(adopter)
+    return found
 
 
 def examine(
-    programs: Iterable[Program], old: Graph, run: Run, inbox: Sequence[Message]
-) -> tuple[Program, Adopt] | str:
-    """The last listed of `programs` that can adopt the run, or else why the last cannot."""
+    adopters: Sequence[Adopter], run: Run, inbox: Sequence[Message], actor: str | None = None
+) -> tuple[Program, Adopt] | Stranded:
+    """The first of `adopters` that can adopt the run, or else why the very first cannot."""
     reasons = []
-    for program in reversed([p for p in programs if p.graph.name == old.name]):
-        reason = why_not_adoptable(program.graph, old, run, inbox)
-        if reason is None:
-            upgrading = bool(differences(old.document, program.graph))
-            try:
-                upgraded = upgraded_state(program, run.state, upgrading)
-                limit = max(program.graph.max_bytes, LARGEST_RUN)
-                screen_size("the state", upgraded, limit)
-                state = to_stored(program.state, upgraded, "state")
-                measure("the state", state, limit)
-                return program, Adopt(state, upgrading)
-            except (Exception, SystemExit) as error:
-                failure = failed(old.name, error).failure
-                assert failure
-                reason = f"its state could not be upgraded: {failure.type}: {failure.message}"
-                log.warning(
-                    "run %r: %s\n    %s", run.id, printable(reason), printable(failure.traceback)
-                )
-        reasons.append(reason)
-    log.warning("run %r fits no version of its flow here: %s", run.id, printable(reasons[0]))
-    return reasons[0]
+    for adopter in adopters:
+        try:
+            return adopter.program, adopter.command(run, inbox, actor)
+        except Stranded as reason:
+            reasons.append(reason)
+    return reasons[0] if reasons else Stranded(NEWER)
 
 
-def upgraded_state(program: Program, stored: Json, upgrading: bool) -> object:
-    """The state object for a state of an older version, with the defaults of added fields."""
-    if upgrading and program.upgrade:
-        stored = program.upgrade(ANY.decode(stored))
-        if type(stored) is program.state.cls:
-            return stored
-    return read_given(program.state, stored, "state")
+NEWER = "it is of a newer version than the deployed flow"

@@ -22,7 +22,7 @@ from stepwell.graph.returns import All, Ask, Call, Map, Parking, Replace, Route,
 from stepwell.limits import check_id, without_surrogates
 from stepwell.machine.model.results import Deadline, NodeResult, StoredQuestion, WaitRequest
 from stepwell.times import Duration, instant, span
-from stepwell.values import from_outside, to_stored
+from stepwell.values import converted, from_outside, to_stored
 from stepwell.values.containers import ANY
 from stepwell.values.scalars import STR
 from stepwell.values.shape import Json
@@ -94,6 +94,10 @@ def stored_write(
         if name in program.state.constrained and (whole or field.reducer is None):
             shape = program.state.constrained[name]
         value = to_stored(shape, value, place)
+        if program.graph is not graph:
+            own, other = program.graph.fields[name], graph.fields[name]
+            shapes = (own.shape, other.shape) if whole else (own.write, other.write)
+            value = converted(*shapes, value, place)
     if not program or program.graph is not graph:
         field = graph.fields[name]
         value = from_outside(field.shape if whole else field.write, value, place)
@@ -105,7 +109,7 @@ def signal_name(graph: Graph, signal: Signal | str) -> str:
     name = signal.name if isinstance(signal, Signal) else check_id("a signal's name", signal)
     if isinstance(signal, Signal) and signal.flow != graph.name:
         raise UnknownSignal(f"signal {name!r} belongs to flow {signal.flow!r}, not {graph.name!r}")
-    if name not in graph.signals:
+    if name not in graph.signals and (name := graph.signal_named(name)) not in graph.signals:
         known = sorted(graph.signals) or "none"
         raise UnknownSignal(f"flow {graph.name!r} has no signal {name!r}; it has {known}")
     return name

@@ -3,19 +3,23 @@
 import contextlib
 from collections.abc import Iterable, Sequence
 
-from stepwell.execution.deploys import upgraded_state
+from stepwell.errors import InvalidValue
+from stepwell.execution.deploys import successors
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
-from stepwell.graph.versions import differences
+from stepwell.graph.lineage import Lineage
+from stepwell.graph.transition import transition
 from stepwell.machine import Moment, Run, decide
+from stepwell.machine.lifecycle.adoption import Stranded, converted_state
 from stepwell.machine.model.commands import Start
 from stepwell.machine.schedules import Schedule, take_ticks
-from stepwell.values import from_outside, to_stored
+from stepwell.values import from_outside
 from stepwell.values.shape import Json
 
 
 def tick(
     programs: Iterable[Program],
+    lineage: Lineage,
     old: Graph,
     schedule: Schedule,
     now: int,
@@ -25,15 +29,16 @@ def tick(
 ) -> tuple[Schedule, Graph, Sequence[Moment]]:
     """The schedule afterwards, and the first moments of its runs. `old` is its own graph.
 
-    If only a worker `elsewhere` has `old`, that may be the newer version, and the runs start in it.
+    If only a worker `elsewhere` has `old`, the runs start in that, as its own would stay in it.
     """
     after, ticks = take_ticks(schedule, now, busy=busy)
-    *_, program = (program for program in programs if program.graph.name == old.name)
-    graph, state = (
-        in_version(old, schedule.state, program.graph, program)
-        if ticks and not elsewhere
-        else (old, schedule.state)
-    )
+    graph, state = old, schedule.state
+    for adopter in successors(lineage, old, programs) if ticks and not elsewhere else ():
+        # If it fits none, the run starts in the old version, and is visibly suspended.
+        with contextlib.suppress(Stranded):
+            if not adopter.move.changes_kind:
+                graph, state = adopter.program.graph, adopter.state(state)
+                break
     starts = {schedule.run_id(at): Start(state, None, schedule.options(at, now)) for at in ticks}
     return (
         after,
@@ -42,17 +47,10 @@ def tick(
     )
 
 
-def in_version(old: Graph, state: Json, new: Graph, program: Program | None) -> tuple[Graph, Json]:
-    """A schedule's input in the version `new`, whose code may be at hand.
-
-    If it does not fit, the run starts in the old version, to be adopted or visibly suspended.
-    """
-    if new.fingerprint == old.fingerprint:
-        return new, state
-    upgrading = new.has_upgrade and bool(differences(old.document, new))
-    with contextlib.suppress(Exception, SystemExit):
-        if program:
-            return new, to_stored(program.state, upgraded_state(program, state, upgrading), "input")
-        if not upgrading:
-            return new, from_outside(new.state, state, "input")
+def without_code(lineage: Lineage, old: Graph, state: Json, new: Graph) -> tuple[Graph, Json]:
+    """A schedule's input in the version `new`, if that is newer and needs no code to take it."""
+    move = transition(lineage, old, new)
+    if lineage.is_older(old, new) and not (move.upgrades or move.gap or move.changes_kind):
+        with contextlib.suppress(Stranded, InvalidValue):
+            return new, from_outside(new.state, converted_state(move, state), "input")
     return old, state

@@ -52,8 +52,9 @@ def validate_inbox(program: Program, run: Run, inbox: Sequence[Message]) -> Reje
     awaited = {name for wait in run.waits.values() for name in wait.signals + wait.unless}
     for message in inbox:
         if isinstance(signal := message.content, Signalled):
-            field = program.graph.signals.get(signal.name)
-            if reason := objection(field, signal.value, is_awaited=signal.name in awaited):
+            name = program.graph.signal_named(signal.name)
+            field = program.graph.signals.get(name)
+            if reason := objection(field, signal.value, is_awaited=name in awaited):
                 found.messages[message.number] = reason
     for wait in run.waits.values():
         field = wait.question.field if wait.question else None

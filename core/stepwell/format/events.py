@@ -92,6 +92,9 @@ EVENTS = {
         fingerprint="fingerprint",
         changes=Key("changes", []),
         upgraded=Key("upgraded", False),
+        place=Key("place", None, since=2),
+        renamed=Key("renamed", {}, since=2),
+        actor=Key("actor", None, since=2),
     ),
     "forked": Layout(e.Forked, run="run"),
     "retried": Layout(

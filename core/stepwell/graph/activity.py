@@ -23,6 +23,7 @@ from stepwell.graph.limit import Limit
 from stepwell.graph.parts import START, Body
 from stepwell.graph.retry import Retry
 from stepwell.graph.signatures import asks_for_context, module_of, names_for
+from stepwell.graph.upgrades import Upgrade
 from stepwell.times import Duration
 from stepwell.values.annotations import Shapes
 from stepwell.values.hints import read_hints, read_signature
@@ -31,7 +32,7 @@ from stepwell.values.shape import Misfit, Unstorable
 I = TypeVar("I")  # noqa: E741
 O = TypeVar("O")  # noqa: E741
 INPUT, OUTPUT = "input", "output"
-_FLOW_OPTIONS = ("version", "limits", "max_bytes")
+_FLOW_OPTIONS = ("version", "upgrade", "limits", "max_bytes")
 _OPTIONS = {*_FLOW_OPTIONS, "retry", "timeout", "effect", "safe_errors"}
 
 
@@ -117,6 +118,7 @@ def activity(
     *,
     name: str | None = ...,
     version: str | None = ...,
+    upgrade: Upgrade | None = ...,
     limits: Limit | Sequence[Limit] = ...,
     max_bytes: int = ...,
     retry: Retry | None = ...,
@@ -127,8 +129,8 @@ def activity(
 def activity(function: Any = None, /, *, name: str | None = None, **options: Any) -> Any:
     """Make a function of `(input)` or `(input, ctx)` a flow of one node, for `Call` and `Map`.
 
-    Its annotations are the types of its input and its result. `version`, `limits` and `max_bytes`
-    are a flow's options, and the others a node's.
+    Its annotations are the types of its input and its result. `version`, `upgrade`, `limits` and
+    `max_bytes` are a flow's options, and the others a node's. Its upgrades convert the input.
     """
     namespace = caller_names()
     if unknown := options.keys() - _OPTIONS:

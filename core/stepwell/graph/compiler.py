@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -15,6 +15,7 @@ from stepwell.graph.guards import describe_guard
 from stepwell.graph.limit import describe_limits
 from stepwell.graph.parts import END, START, Body, Edge, Node, Parts, Signal, Terminal, identity
 from stepwell.graph.refs import Ref, field_name, target
+from stepwell.graph.upgrades import EVERY_VERSION, Step
 from stepwell.limits import check_id
 from stepwell.values.annotations import Shapes
 from stepwell.values.containers import ANY
@@ -34,7 +35,7 @@ class Program:
     bodies: dict[str, Body]
     undos: dict[str, Body]
     output: Shape
-    upgrade: Callable[[Any], Any] | None
+    upgrades: Mapping[str, Step | None]
 
 
 def compile_parts(parts: Parts) -> Program:
@@ -81,6 +82,8 @@ class _Compiler:
             self.add_edge(edge)
         self.check_otherwise()
         self.check_reach()
+        former_nodes = self.former_names("node", parts.nodes)
+        former_signals = self.former_names("signal", parts.signals)
         with self.checking("output"):
             output = self.field(parts.output)
         with self.checking("the key of a limit"):
@@ -117,13 +120,18 @@ class _Compiler:
                 if node.undo_retry
             },
             "once": sorted(name for name, node in self.nodes.items() if node.once),
-            "has_upgrade": parts.upgrade is not None,
+            "has_upgrade": bool(parts.upgrades),
             "needed_result": parts.needed_result,
             "limits": limits,
             "max_steps": parts.max_steps,
             "max_bytes": parts.max_bytes,
             "max_unread": parts.max_unread,
         }
+        chain = [
+            [key, step is not None] for key, step in parts.upgrades.items() if key != EVERY_VERSION
+        ]
+        rare = {"upgrades": chain, "former_nodes": former_nodes, "former_signals": former_signals}
+        settings |= {key: value for key, value in rare.items() if value}
         return Program(
             graph=Graph(document, settings),
             state=self.state,
@@ -132,7 +140,7 @@ class _Compiler:
             bodies=self.bodies,
             undos=self.undos,
             output=self.state if output is None else self.fields[output].shape,
-            upgrade=parts.upgrade,
+            upgrades=parts.upgrades,
         )
 
     def add_fields(self) -> None:
@@ -173,6 +181,15 @@ class _Compiler:
         if signal.name in (OK, ERROR, TIMEOUT):
             raise InvalidArgument("the name is taken by an outcome")
         self.signals[signal.name] = {"into": self.field(signal.into), "keep": bool(signal.keep)}
+
+    def former_names(self, kind: str, declared: Sequence[Node | Signal]) -> dict[str, str]:
+        names, former = {part.name for part in declared}, dict[str, str]()
+        for part in declared:
+            for old in part.was:
+                if old in names or former.setdefault(old, part.name) != part.name:
+                    other = f"the name of a {kind}" if old in names else f"taken by {former[old]!r}"
+                    self.faults.append(f"{kind} {part.name!r}: was={old!r} is {other}")
+        return former
 
     def endpoint(self, endpoint: Any, terminal: Terminal) -> str:
         if endpoint is terminal:

@@ -15,6 +15,7 @@ from stepwell.graph.limit import Limit, check_limits
 from stepwell.graph.outline import Outline, outline_of
 from stepwell.graph.parts import Edge, Endpoint, Node, Parts, Signal
 from stepwell.graph.retry import Retry, exception_classes
+from stepwell.graph.upgrades import Upgrade, check_upgrade
 from stepwell.limits import (
     MAX_BYTES,
     MAX_BYTES_CEILING,
@@ -84,8 +85,11 @@ class Flow(Definition[S, O]):
     A run's result is its last state, or the one field that `output` names. `version` is part of
     the fingerprint. A run fails after `max_steps` supersteps without a real wait. `max_bytes`
     bounds one value and the writes of one superstep; `max_unread` bounds a run's unread signals.
-    `upgrade` turns the state of a run of an older version, as JSON, into this version's. `limits`
-    hold its runs back, across all workers.
+    `limits` hold its runs back, across all workers.
+
+    `upgrade` converts the state of a run of an older version. It maps each `version` to a function
+    that takes a state of that one, as JSON, and returns the next one's. A plain function takes the
+    state of every older version.
     """
 
     @overload
@@ -98,7 +102,7 @@ class Flow(Definition[S, O]):
         max_steps: int = ...,
         max_bytes: int = ...,
         max_unread: int = ...,
-        upgrade: Callable[[Any], Any] | None = ...,
+        upgrade: Upgrade | None = ...,
         limits: Limit | Sequence[Limit] = ...,
     ) -> None: ...
     @overload
@@ -112,7 +116,7 @@ class Flow(Definition[S, O]):
         max_steps: int = ...,
         max_bytes: int = ...,
         max_unread: int = ...,
-        upgrade: Callable[[Any], Any] | None = ...,
+        upgrade: Upgrade | None = ...,
         limits: Limit | Sequence[Limit] = ...,
     ) -> None: ...
     def __init__(
@@ -125,23 +129,22 @@ class Flow(Definition[S, O]):
         max_steps: int = MAX_STEPS,
         max_bytes: int = MAX_BYTES,
         max_unread: int = MAX_UNREAD,
-        upgrade: Callable[[Any], Any] | None = None,
+        upgrade: Upgrade | None = None,
         limits: Limit | Sequence[Limit] = (),
     ) -> None:
         if check_count("max_bytes", max_bytes) > MAX_BYTES_CEILING:
             raise TooLarge(f"max_bytes may be at most {MAX_BYTES_CEILING:,}")
-        if upgrade is not None and not callable(upgrade):
-            raise InvalidArgument(f"upgrade= takes a function of the old state, not {upgrade!r}")
+        version = None if version is None else check_id("a flow's version", version)
         parts = Parts(
             name=check_id("a flow's name", name),
             state=state,
             namespace=caller_names(),
             output=output,
-            version=None if version is None else check_id("a flow's version", version),
+            version=version,
             max_steps=check_count("max_steps", max_steps),
             max_bytes=max_bytes,
             max_unread=check_count("max_unread", max_unread),
-            upgrade=upgrade,
+            upgrades=check_upgrade(upgrade, version),
             limits=check_limits(limits),
         )
         super().__init__(parts)
@@ -164,6 +167,7 @@ class Flow(Definition[S, O]):
         safe_errors: Sequence[type[BaseException]] | type[BaseException] = ...,
         undo: Callable[..., object] | None = ...,
         undo_retry: Retry | None = ...,
+        was: str | Sequence[str] = ...,
     ) -> Function: ...
     @overload
     def node(
@@ -178,6 +182,7 @@ class Flow(Definition[S, O]):
         safe_errors: Sequence[type[BaseException]] | type[BaseException] = ...,
         undo: Callable[..., object] | None = ...,
         undo_retry: Retry | None = ...,
+        was: str | Sequence[str] = ...,
     ) -> Callable[[Function], Function]: ...
     def node(
         self,
@@ -192,6 +197,7 @@ class Flow(Definition[S, O]):
         safe_errors: Sequence[type[BaseException]] | type[BaseException] = (),
         undo: Callable[..., object] | None = None,
         undo_retry: Retry | None = None,
+        was: str | Sequence[str] = (),
     ) -> Any:
         """Add a node, as a decorator or by a call. `timeout` bounds each attempt.
 
@@ -202,6 +208,8 @@ class Flow(Definition[S, O]):
         `Fail` or one of `safe_errors`, the run is suspended until it is resolved. `undo` is called
         like a node if the run later fails or is cancelled, under `undo_retry`, or else `retry`,
         or else `Retry()`.
+
+        `was` gives its earlier names, so that runs of older versions keep their place at it.
         """
         for given in (retry, undo_retry):
             if not isinstance(given, Retry | None):
@@ -209,7 +217,8 @@ class Flow(Definition[S, O]):
         safe = _check_effect(effect, safe_errors)
         if undo_retry and undo is None:
             raise InvalidArgument("undo_retry= needs undo=")
-        options = (effect == "once", safe, undo, (undo_retry or retry or Retry()) if undo else None)
+        undo_retry = (undo_retry or retry or Retry()) if undo else None
+        options = (effect == "once", safe, undo, undo_retry, _former_names(was))
         limit = None if timeout is None else seconds("a node's timeout", timeout)
 
         def add(function: Any, *, distinct: bool = False) -> Any:
@@ -255,12 +264,17 @@ class Flow(Definition[S, O]):
         for source, target in itertools.pairwise(stages):
             self.edge(source, target)
 
-    def signal(self, name: str, *, into: object = None, keep: bool = True) -> Signal:
+    def signal(
+        self, name: str, *, into: object = None, keep: bool = True, was: str | Sequence[str] = ()
+    ) -> Signal:
         """Declare a signal. Its value is written to the field `into`; without one it has none.
 
-        A signal that comes before its wait is kept for it, unless `keep` is false.
+        A signal that comes before its wait is kept for it, unless `keep` is false. `was` gives its
+        earlier names, which older runs may wait for and older clients may send.
         """
-        signal = Signal(check_id("a signal's name", name), into, keep, self.name)
+        signal = Signal(
+            check_id("a signal's name", name), into, keep, self.name, _former_names(was)
+        )
         if self._declare("signal", signal.name):
             [old] = [found for found in self._parts.signals if found.name == signal.name]
             self._parts.signals.remove(old)
@@ -295,6 +309,11 @@ def _check_effect(effect: object, safe_errors: Any) -> tuple[type[BaseException]
     if safe and effect is None:
         raise InvalidArgument('safe_errors= needs effect="once"')
     return safe
+
+
+def _former_names(was: str | Sequence[str]) -> tuple[str, ...]:
+    names = was if isinstance(was, list | tuple) else [was]
+    return tuple(check_id("a name in was=", name) for name in names)
 
 
 def _several(given: Endpoint | Sequence[Endpoint]) -> tuple[Any, ...]:

@@ -14,6 +14,7 @@ from stepwell.graph.guards import Predicate, read_guard
 from stepwell.graph.kinds import kind_of
 from stepwell.graph.limit import Rule
 from stepwell.graph.refs import field_name
+from stepwell.graph.upgrades import EVERY_VERSION, UNVERSIONED
 from stepwell.values.descriptors import read_records
 from stepwell.values.shape import Json
 from stepwell.values.text import canonical
@@ -63,10 +64,14 @@ class Graph:
         self.document, self.settings = document, settings
         self.fingerprint = fingerprint_of(document)
         self.name: str = document["name"]
+        self.version: str = document["version"] or UNVERSIONED
         self.kind = kind_of(document)
         self.output: str | None = document["output"]
         records = read_records(document["records"], settings["defaults"], settings["declared"])
+        for record, names in zip(records, settings["defaulted"], strict=True):
+            record.defaulted = set(names)
         self.state = records[0]
+        self.nodes: frozenset[str] = frozenset(document["nodes"])
         reducers = {name: read_reducer(stored) for name, stored in document["reducers"].items()}
         self.fields = {
             name: Field(name, shape, reducers.get(name))
@@ -81,7 +86,12 @@ class Graph:
         self.undos = {node: read_retry(stored) for node, stored in settings["undos"].items()}
         """The nodes that have an undo function, and its retries."""
         self.once: frozenset[str] = frozenset(settings["once"])
-        self.has_upgrade: bool = settings["has_upgrade"]
+        plain = [(EVERY_VERSION, True)] if settings["has_upgrade"] else []
+        self.upgrades: dict[str, bool] = dict(settings.get("upgrades", plain))
+        """The keys of `upgrade=` in the order of their chain, and whether each has a function."""
+        self.former_nodes: dict[str, str] = settings.get("former_nodes", {})
+        """The node that each `was=` stands for."""
+        self.former_signals: dict[str, str] = settings.get("former_signals", {})
         self.needed_result: str | None = settings["needed_result"]
         self.limits = [Rule.read(stored, self.state) for stored in settings["limits"]]
         self.max_steps: int = settings["max_steps"]
@@ -108,6 +118,11 @@ class Graph:
             join = Join(name, tuple(sources_of(name)))
             for source in join.sources if len(join.sources) > 1 else ():
                 self.joins.setdefault(source, []).append(join)
+        self.join_names = {join.name for joins in self.joins.values() for join in joins}
+
+    def signal_named(self, name: str) -> str:
+        """The name that a signal has now."""
+        return self.former_signals.get(name, name)
 
     def field(self, field: object) -> Field:
         """The field that a node names, by a reference or a string."""

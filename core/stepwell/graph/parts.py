@@ -11,6 +11,7 @@ from stepwell.errors import InvalidArgument
 from stepwell.graph.limit import Limit
 from stepwell.graph.retry import Retry
 from stepwell.graph.signatures import asks_for_context
+from stepwell.graph.upgrades import Step
 from stepwell.values.hints import read_signature
 
 
@@ -37,6 +38,7 @@ class Signal:
     into: object
     keep: bool
     flow: str
+    was: tuple[str, ...] = ()
 
 
 @attrs.frozen(eq=False)
@@ -86,6 +88,7 @@ class Node:
     safe_errors: tuple[type[BaseException], ...]
     undo: Callable[..., Any] | None
     undo_retry: Retry | None
+    was: tuple[str, ...]
     earlier: tuple[Callable[..., Any], ...] = ()
     """The functions that it had before it was defined again. Edges may still name them."""
 
@@ -113,7 +116,7 @@ class Parts:
     max_steps: int
     max_bytes: int
     max_unread: int
-    upgrade: Callable[[Any], Any] | None
+    upgrades: Mapping[str, Step | None]
     limits: tuple[Limit, ...]
     input: str | None = None
     """For an activity: the field that is its function's argument."""

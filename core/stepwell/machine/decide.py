@@ -1,11 +1,13 @@
 """From a command to a moment."""
 
+from collections.abc import Sequence
 from typing import assert_never
 
 from stepwell.errors import AlreadyTerminal, RevisionConflict, StartConflict
 from stepwell.graph.graph import Graph
 from stepwell.machine.draft import Draft, RunFailure
 from stepwell.machine.gates import ends_admission
+from stepwell.machine.lifecycle.adoption import adopt
 from stepwell.machine.lifecycle.ending import continue_ending, expire, fail, stop
 from stepwell.machine.lifecycle.fork import fork
 from stepwell.machine.lifecycle.publishing import refusal_of_recorded, refuse_reports
@@ -17,7 +19,6 @@ from stepwell.machine.model import commands as c
 from stepwell.machine.model import events as e
 from stepwell.machine.model.messages import ChildOutcome, Message, Signalled, Stop
 from stepwell.machine.model.moment import Moment
-from stepwell.machine.model.patches import difference
 from stepwell.machine.model.results import NodeResult
 from stepwell.machine.model.run import MailboxSignal, Run
 from stepwell.machine.step.barrier import commit_superstep, record_results
@@ -50,8 +51,8 @@ def decide(graph: Graph, run: Run, command: c.Command, now: int) -> Moment:
         case c.Answer():
             take_answer(draft, command)
         case c.Adopt():
-            changes = difference(run.state, command.state)
-            draft.emit(e.Adopted(graph.fingerprint, changes, command.upgraded))
+            adopt(draft, command)
+            _take(draft, command.signals, command.rejections)
             record_mismatch(draft, None)
         case _:
             _intervene(draft, command)
@@ -72,14 +73,9 @@ def _start(draft: Draft, start: c.Start) -> None:
 
 
 def _advance(draft: Draft, advance: c.Advance) -> None:
-    graph, draft.taken = draft.graph, advance.messages
-    rejections = advance.rejections
-    for visit, objection in rejections.answers.items() if rejections else ():
-        draft.emit(e.Reopened(visit, objection))
-    for message in advance.messages:
-        _receive(draft, message)
-        if rejections and message.number in rejections.messages:
-            draft.emit(e.Dropped(draft.run.last_signal, rejections.messages[message.number]))
+    graph = draft.graph
+    if advance.messages or advance.rejections:
+        _take(draft, advance.messages, advance.rejections)
         if draft.run.ending:
             return
     if advance.mismatch or draft.run.suspensions:
@@ -115,10 +111,23 @@ def _advance(draft: Draft, advance: c.Advance) -> None:
             issue_permits(draft, advance)
 
 
+def _take(draft: Draft, messages: Sequence[Message], rejections: c.Rejections | None) -> None:
+    draft.taken = messages
+    for visit, objection in rejections.answers.items() if rejections else ():
+        draft.emit(e.Reopened(visit, objection))
+    for message in messages:
+        _receive(draft, message)
+        if rejections and message.number in rejections.messages:
+            draft.emit(e.Dropped(draft.run.last_signal, rejections.messages[message.number]))
+        if draft.run.ending:
+            return
+
+
 def _receive(draft: Draft, message: Message) -> None:
     match content := message.content:
         case Signalled():
-            signal = MailboxSignal(content.name, content.value, message.at, content.id)
+            name = draft.graph.signal_named(content.name)
+            signal = MailboxSignal(name, content.value, message.at, content.id)
             draft.emit(e.Received(draft.run.last_signal + 1, signal))
         case ChildOutcome():
             collect(draft, content, message.at)

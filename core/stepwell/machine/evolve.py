@@ -12,7 +12,7 @@ import attrs
 from stepwell.machine.model import events as e
 from stepwell.machine.model import undo_stack
 from stepwell.machine.model.patches import patched
-from stepwell.machine.model.run import Ending, Progress, Run, Visit
+from stepwell.machine.model.run import Ending, Place, Progress, Run, Visit
 
 _BLOCK = 256
 """Outcomes in each of `Progress.blocks`."""
@@ -165,6 +165,8 @@ def apply(run: Run, event: e.Event) -> None:
             run.state = patched(run.state, event.changes)
             if event.upgraded:
                 run.outdated_undos = len(run.pending_undos)
+            if event.place:
+                _move_to(run, event.place)
         case e.Forked() | e.Retried():
             state = patched(run.state, event.changes) if isinstance(event, e.Retried) else run.state
             run.__dict__ = copy(event.run).__dict__ | {"state": state, "revision": run.revision}
@@ -177,6 +179,14 @@ def apply(run: Run, event: e.Event) -> None:
 
 def _update(run: Run, node: str, **changes: Any) -> None:
     run.visits[node] = attrs.evolve(run.visits[node], **changes)
+
+
+def _move_to(run: Run, place: Place) -> None:
+    for name, part in attrs.asdict(place, recurse=False).items():
+        if part is not None:
+            setattr(run, name, part.copy() if type(part) is dict else part)
+    if place.undo_state is not None:
+        run.outdated_undos = 0
 
 
 def _next_attempt(run: Run, node: str, at: int) -> None:

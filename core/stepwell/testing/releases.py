@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from stepwell.errors import InvalidArgument, printable
+from stepwell.execution.deploys import NEWER
 from stepwell.format import check_document
 from stepwell.graph.flow import Definition, programs
 from stepwell.graph.graph import Graph, fingerprint_of
-from stepwell.graph.versions import differences, stranded
+from stepwell.graph.lineage import Lineage
+from stepwell.graph.transition import transition
 from stepwell.values.shape import Json
 
 Flows = Definition[Any, Any] | Sequence[Definition[Any, Any]]
@@ -54,12 +56,26 @@ def assert_compatible(flows: Flows, folder: str | os.PathLike[str]) -> None:
 
 
 def _verdict(old: Json, new: Graph) -> str | None:
-    changes = [] if fingerprint_of(old) == new.fingerprint else differences(old, new)
-    if changes and not new.has_upgrade:
-        return f"every unfinished run, since the flow has no upgrade= and {'; '.join(changes)}"
-    if changes and (places := stranded(old, new)):
-        return f"runs that {', or '.join(places)}"
-    return None
+    if fingerprint_of(old) == new.fingerprint:
+        return None
+    graph = Graph(old, _blank_settings(old, new))
+    # A document does not tell what its own upgrade= took, so only the new flow's counts.
+    lineage = Lineage().with_graph(graph).with_graph(new)
+    if not lineage.is_older(graph, new):
+        return f"every unfinished run would wait, since {NEWER}"
+    return ", and ".join(transition(lineage, graph, new).risks) or None
+
+
+def _blank_settings(document: Json, like: Graph) -> Json:
+    """A release's file has no settings, and the verdict needs none of the old ones."""
+    records = document["records"]
+    return like.settings | {
+        "defaults": [{} for _ in records],
+        "defaulted": [[] for _ in records],
+        "declared": [list(record["fields"]) for record in records],
+        **{key: {} for key in ("undos", "former_nodes", "former_signals")},
+        **{key: [] for key in ("upgrades", "limits")},
+    }
 
 
 def _graphs(flows: Flows) -> list[Graph]:

@@ -39,7 +39,10 @@ def restore(worker: MemoryWorker, export: Export, revision: int | None, flow: st
         raise StartConflict(f"this runner has a run {root.id!r} already; load it into a new one")
     time = max(record.log[-1].at for record in family.values())
     worker.clock = max(time, worker.clock) if worker.runs else time
-    worker.graphs = {graph.fingerprint: graph for graph in export.graphs} | worker.graphs
+    # Its versions were deployed before the runner's. They stand in the order in which it had them.
+    for graph in reversed(list(export.graphs)):
+        if graph.fingerprint not in worker.graphs:
+            worker.store_graph(graph, as_first=True)
     for id, record in family.items():
         worker.runs[export.scope, id] = record
         if parent := family.get(record.run.parent_id or ""):

@@ -9,6 +9,7 @@ from stepwell.client.store import StoredSchedule
 from stepwell.execution.ticks import tick
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
+from stepwell.graph.lineage import Lineage
 from stepwell.machine import Moment
 from stepwell.machine.schedules import Schedule
 from stepwell.testing.records import MemoryRun
@@ -23,6 +24,7 @@ class ScheduleHost(Protocol):
     graphs: dict[str, Graph]
     runs: dict[tuple[str, str], MemoryRun]
 
+    def lineage(self, flow: str) -> Lineage: ...
     def create(self, moment: Moment) -> MemoryRun: ...
     def later(self, time: int, work: Callable[[], None]) -> None: ...
 
@@ -54,6 +56,11 @@ class Schedules:
             )
             old, busy = worker.graphs[schedule.fingerprint], any(not k.run.ending for k in last)
             after, _, moments = tick(
-                worker.programs.values(), old, schedule, worker.clock, busy=busy
+                worker.programs.values(),
+                worker.lineage(old.name),
+                old,
+                schedule,
+                worker.clock,
+                busy=busy,
             )
             self.save(after, moments)

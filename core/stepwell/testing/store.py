@@ -25,9 +25,10 @@ from stepwell.client.store import (
 from stepwell.execution.telemetry import Telemetry
 from stepwell.format import StoredMoment, dump_events
 from stepwell.graph.graph import Graph
+from stepwell.graph.lineage import Lineage
 from stepwell.machine import Moment, Run
 from stepwell.machine.model.commands import Terminate
-from stepwell.machine.model.messages import RunOutcome, Signalled, Stop, UnreadMessage
+from stepwell.machine.model.messages import Message, RunOutcome, Signalled, Stop, UnreadMessage
 from stepwell.machine.schedules import Schedule
 from stepwell.testing.records import MemoryMoment, MemoryRun
 from stepwell.testing.worker import MemoryWorker
@@ -82,6 +83,18 @@ class MemoryStore:
     @_at_once
     def deployed(self, flow: str) -> list[Graph]:
         return [p.graph for p in self._worker.programs.values() if p.graph.name == flow]
+
+    @_at_once
+    def lineage(self, flow: str) -> Lineage:
+        return self._worker.lineage(flow)
+
+    @_at_once
+    def messages(self, scope: str, id: str) -> Sequence[Message]:
+        return tuple(self._runs[scope, id].inbox)
+
+    @_at_once
+    def adopt(self, graph: Graph, moment: Moment) -> bool:
+        return self._worker.adopt(self._runs[moment.run.scope, moment.run.id], moment)
 
     def latest_graph(self, flow: str) -> Op[Graph | None]:
         graphs = yield from self.deployed(flow)

@@ -15,6 +15,7 @@ from stepwell.execution.items import emitted_text
 from stepwell.format import dump_events, load_run
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
+from stepwell.graph.lineage import Lineage
 from stepwell.graph.parts import Body
 from stepwell.limits import MAX_PRIORITY
 from stepwell.machine import Moment, Run, decide
@@ -46,6 +47,7 @@ class MemoryWorker:
         """Each scope's moments."""
         self.graphs: dict[str, Graph] = {}
         """Every version that has been deployed."""
+        self._lineages = defaultdict[str, Lineage](Lineage)
         self._given_stubs, self._caller = stubs, Caller()
         self.submit = self._caller.threads.submit
         self.schedules = Schedules(self)
@@ -62,8 +64,23 @@ class MemoryWorker:
 
     def _deploy(self, programs: dict[str, Program]) -> None:
         self.programs, self._stubs = programs, Stubs(programs, self._given_stubs)
-        self.graphs |= {fingerprint: program.graph for fingerprint, program in programs.items()}
+        for program in programs.values():
+            self.store_graph(program.graph)
         self.names = {program.graph.name for program in programs.values()}
+
+    def store_graph(self, graph: Graph, *, as_first: bool = False) -> None:
+        self.graphs[graph.fingerprint] = graph
+        self._lineages[graph.name] = self._lineages[graph.name].with_graph(graph, as_first=as_first)
+
+    def lineage(self, flow: str) -> Lineage:
+        return self._lineages[flow]
+
+    def _serves(self, run: Run) -> bool:
+        """A worker leaves the runs of other flows, and those of newer versions."""
+        deployed = (program.graph for program in self.programs.values())
+        return run.fingerprint in self.programs or bool(
+            self.lineage(run.flow).successors(self.graphs[run.fingerprint], deployed)
+        )
 
     def restart(self, programs: dict[str, Program] | None) -> None:
         self._holder += 1
@@ -89,7 +106,7 @@ class MemoryWorker:
                 self.clock = max(self.clock, time)
                 record()
                 continue
-            if turn != record.turn or record in self._stepping or record.run.flow not in self.names:
+            if turn != record.turn or record in self._stepping or not self._serves(record.run):
                 continue
             self.clock = max(self.clock, time)
             self._stepping.add(record)
@@ -212,6 +229,18 @@ class MemoryWorker:
         self.enqueue(record)
         return record
 
+    def adopt(self, record: MemoryRun, moment: Moment) -> bool:
+        """Store a move that a client has decided, unless the worker is in the midst of the run."""
+        if record in self._stepping or (
+            record.claim and record.claim.has_work_in_hand and record.is_held
+        ):
+            return False
+        if record.claim:
+            record.claim.end()
+        self.gates.leave(record)
+        self.commit(record, moment)
+        return True
+
     def commit(self, record: MemoryRun, moment: Moment) -> None:
         """Store a moment that a client has decided."""
         if record.claim:
@@ -224,7 +253,9 @@ class MemoryWorker:
         self.enqueue(record)
 
     def _store(self, record: MemoryRun, moment: Moment) -> None:
-        del record.inbox[: len(moment.taken)]
+        if moment.taken:
+            taken = {message.number for message in moment.taken}
+            record.inbox = [message for message in record.inbox if message.number not in taken]
         if not moment.events:
             return
         record.log.append(MemoryMoment(moment.run.revision, moment.at, moment.events))

@@ -7,6 +7,7 @@ from stepwell.errors import DecodeError, InvalidValue, StepwellError
 from stepwell.limits import MAX_BYTES_CEILING
 from stepwell.values.annotations import Shapes
 from stepwell.values.constraints import READING_BACK, Constrained
+from stepwell.values.conversion import conversion
 from stepwell.values.records import READING_NEWER
 from stepwell.values.scalars import SCALARS
 from stepwell.values.shape import Convert, Json, Misfit, Records, Shape, Unstorable
@@ -45,6 +46,11 @@ def read_back(shape: Shape, stored: Json, place: str, newer: bool = False) -> An
 def from_outside(shape: Shape, given: Json, place: str) -> Json:
     """The stored form of JSON from a sender that lacks the Python types."""
     return _convert(shape.check, given, place, InvalidValue)
+
+
+def converted(old: Shape, new: Shape, stored: Json, place: str) -> Json:
+    """A stored value for a run whose version has another type for it."""
+    return _convert(conversion(old, new).convert, stored, place, InvalidValue)
 
 
 def read_given(shape: Shape, given: Json, place: str) -> Any:

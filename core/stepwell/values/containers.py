@@ -160,15 +160,15 @@ class Entries(Shape):
         self._plain_keys = key.kinds == {str}
 
     def encode_key(self, key: Any) -> str:
-        return self._spell(self.key.encode(key))
+        return self.spell_key(self.key.encode(key))
 
     def comparable_key(self, text: str) -> Hashable:
-        return self.key.comparable(self._parse(text))
+        return self.key.comparable(self.parse_key(text))
 
-    def _spell(self, stored: Json) -> str:
+    def spell_key(self, stored: Json) -> str:
         return stored if self._plain_keys else canonical(stored)
 
-    def _parse(self, text: Json) -> Json:
+    def parse_key(self, text: Json) -> Json:
         return text if self._plain_keys else calling(json.loads, STR.decode(text))
 
     def encode(self, value: Any) -> Json:
@@ -178,14 +178,14 @@ class Entries(Shape):
 
     def decode(self, stored: Json) -> Any:
         return _each_entry(
-            lambda text: self.key.decode(self._parse(text)),
+            lambda text: self.key.decode(self.parse_key(text)),
             self.value.decode,
             as_dict(self, stored),
         )
 
     def check(self, stored: Json) -> Json:
         checked = _each_entry(
-            lambda text: self._spell(self.key.check(self._parse(text))),
+            lambda text: self.spell_key(self.key.check(self.parse_key(text))),
             self.value.check,
             as_dict(self, stored),
         )

@@ -75,7 +75,7 @@ class OneOf(Shape):
             if len(tags) == 1 or kind.__name__ in tags:
                 self._owners[kind] = tags[0] if len(tags) == 1 else kind.__name__
 
-    def _wrap(self, tag: str, stored: Json) -> Json:
+    def wrap(self, tag: str, stored: Json) -> Json:
         if self._owners.get(type(stored)) == tag and not (type(stored) is dict and _TAG in stored):
             return stored
         return {_TAG: tag, "value": stored}
@@ -85,7 +85,7 @@ class OneOf(Shape):
         owners = {self._owners[kind] for kind in kinds if kind in self._owners}
         return [member for tag, member in self.members.items() if tag in owners or not owners]
 
-    def _unwrap(self, stored: Json) -> tuple[str, Json]:
+    def unwrap(self, stored: Json) -> tuple[str, Json]:
         if type(stored) is dict and _TAG in stored:
             tag = stored[_TAG]
             if type(tag) is not str or tag not in self.members or stored.keys() != {_TAG, "value"}:
@@ -115,7 +115,7 @@ class OneOf(Shape):
         for tag, member in self.members.items():
             try:
                 if _has_choices(member, "encode", value):
-                    return self._wrap(tag, member.encode(value))
+                    return self.wrap(tag, member.encode(value))
             except Misfit as misfit:
                 says_more = misfit.path or misfit.problem != member.misfit(value).problem
                 if says_more or member.is_namesake(value):
@@ -123,15 +123,15 @@ class OneOf(Shape):
         raise max([*misfits, self.misfit(value)], key=lambda misfit: len(misfit.path))
 
     def decode(self, stored: Json) -> Any:
-        tag, inner = self._unwrap(stored)
+        tag, inner = self.unwrap(stored)
         return self.members[tag].decode(inner)
 
     def check(self, stored: Json) -> Json:
-        tag, inner = self._unwrap(stored)
-        return self._wrap(tag, self.members[tag].check(inner))
+        tag, inner = self.unwrap(stored)
+        return self.wrap(tag, self.members[tag].check(inner))
 
     def comparable(self, stored: Json) -> Hashable:
-        tag, inner = self._unwrap(stored)
+        tag, inner = self.unwrap(stored)
         member = self.members[tag]
         value = member.comparable(inner)
         # Numbers of different types can be equal. Records of different types cannot.
@@ -146,7 +146,7 @@ class OneOf(Shape):
         return parts[0] if parts and all(alike(parts[0], part) for part in parts[1:]) else None
 
     def pick(self, stored: Json, step: Step) -> Json:
-        tag, inner = self._unwrap(stored)
+        tag, inner = self.unwrap(stored)
         member = self.members[tag]
         return member.pick(inner, step) if member.part(step) else None
 

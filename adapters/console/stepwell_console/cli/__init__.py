@@ -18,12 +18,12 @@ from stepwell.errors import (
     UnresolvedEffect,
     printable,
 )
-from stepwell_console.cli import operating, reading, schedules, serving, steering
+from stepwell_console.cli import deploys, operating, reading, schedules, serving, steering
 from stepwell_console.cli.exits import Code, code_of
 from stepwell_console.words import shorten
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
-for part in (serving.app, reading.app, steering.app, operating.app):
+for part in (serving.app, reading.app, steering.app, deploys.app, operating.app):
     app.add_typer(part)
 app.add_typer(schedules.app, name="schedule", rich_help_panel="Runs")
 

@@ -67,6 +67,9 @@ def status(
     min_workers: Annotated[int, Option(help="Unhealthy with fewer live workers.")] = 1,
     max_backlog_age: Annotated[str, Option(help="Unhealthy if a run has been due longer.")] = "5m",
     max_suspended: Annotated[int | None, Option(help="Unhealthy with more suspended runs.")] = None,
+    max_unserved: Annotated[
+        int, Option(help="Unhealthy with more runs that no live worker's code fits.")
+    ] = 0,
 ) -> None:
     """Show the workers and the backlog. As a health check: it exits with 6 if unhealthy."""
     oldest, found, problems = read_duration(max_backlog_age), cli.admin.status(), []
@@ -76,6 +79,8 @@ def status(
         problems.append(f"a run has been due for {words.length(found.backlog_age)}")
     if max_suspended is not None and found.suspended > max_suspended:
         problems.append(f"{words.counted(found.suspended, 'run')} suspended")
+    if found.workers and found.unserved > max_unserved:
+        problems.append(f"no live worker's code fits {words.counted(found.unserved, 'run')}")
     if found.set_aside:
         problems.append(f"{words.counted(found.set_aside, 'run')} set aside for a newer Stepwell")
     if cli.out.as_json:
@@ -91,6 +96,9 @@ def status(
             "Epoch": str(found.epoch),
             "Backlog": f"{words.counted(found.backlog, 'run')} due{waited}",
             "Suspended": words.counted(found.suspended, "run") + f": {where}" * bool(where),
+            "Unserved": words.counted(found.unserved, "run")
+            + f", and {found.unexamined:,} not examined: see stepwell check"
+            * bool(found.unexamined),
         }
         cli.out.table([styled(name, "heading"), value] for name, value in facts.items())
         if found.workers:

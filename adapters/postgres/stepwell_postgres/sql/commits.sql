@@ -58,7 +58,7 @@ end $$;
 
 -- Group commit. Each entry commits whole if its fences hold, or not at all:
 --
---   busy              the row is locked: send it again
+--   busy              the row is locked, or a client would adopt a run under a live claim
 --   claim_lost        the run is another's now, or is gone
 --   revision_changed  another moment came first, or this one did and its reply was lost
 --   inbox_changed     the inbox has more stops, or more messages up to `horizon`, than it saw
@@ -68,7 +68,7 @@ end $$;
 --
 -- Entries that simply committed are left out of the reply. An entry with no events only keeps or
 -- gives up its claim. With no `p_lease`, the caller is a client that has locked the run, and any
--- claim stays as it is. A batch has one entry a run.
+-- claim stays as it is, but for a lapsed one on a run that it adopts. A batch has one entry a run.
 create function commit_moments(
     p_epoch uuid, p_timeline integer, p_lease bigint, p_batch json, p_events text,
     p_deliveries json, p_bodies text
@@ -98,6 +98,8 @@ begin
                     end
                     when p_lease is not null and r.claim is distinct from b.token then 'claim_lost'
                     when r.revision <> b.revision then 'revision_changed'
+                    when p_lease is null and b.fingerprint <> r.fingerprint and r.claim <> 0
+                        and r.wake_at > v_now then 'busy'
                     when p_lease is not null and mail.stops > coalesce(b.stops, 0) then 'inbox_changed'
                     when mail.early > b.early then 'inbox_changed'
                     when b.permits is not null or b.streams is not null then coalesce(
@@ -122,7 +124,7 @@ begin
                 permits, streams, cleared, bytes, events, n
             )
             left join lateral (
-                select ctid, claim, revision, queued, ticketed from runs
+                select ctid, claim, revision, queued, ticketed, fingerprint, wake_at from runs
                 where (scope, id) = (b.scope, b.id) for no key update skip locked
             ) r on true,
             lateral (
@@ -155,7 +157,12 @@ begin
                 examined_by = case
                     when 'definition_mismatch' = any (j.suspensions) then coalesce(r.examined_by, 0)
                 end,
-                claim = case when j.keep then r.claim end,
+                claim = case
+                    when not j.keep then null
+                    -- No worker has this token, so the next holder still sees a takeover.
+                    when p_lease is null and j.fingerprint <> r.fingerprint then 0
+                    else r.claim
+                end,
                 wake_at = case
                     when j.ending is not null then null
                     -- The lease is seldom extended, since a new `wake_at` writes the indexes.

@@ -5,18 +5,22 @@ create function pinned_scope() returns text language sql stable as $$
 $$;
 
 create function register_flow(
-    p_fingerprint text, p_name text, p_document json, p_settings json, p_serving boolean
+    p_fingerprint text, p_name text, p_document json, p_settings json, p_version text,
+    p_upgraded json, p_serving boolean
 ) returns void language plpgsql set search_path from current as $$
 declare
     v_pin text := pinned_scope();
+    v_upgraded text[] := array(select json_array_elements_text(p_upgraded));
 begin
     perform commit_durably();
-    insert into flows (fingerprint, name, document, settings, scope)
-    values (p_fingerprint, p_name, p_document, p_settings, v_pin)
+    insert into flows (fingerprint, name, document, settings, scope, version, upgraded)
+    values (p_fingerprint, p_name, p_document, p_settings, v_pin, p_version, v_upgraded)
     on conflict do nothing;
     -- What a pinned role has stored gives way to what any other stores.
     if p_serving or (v_pin is null and not found) then
-        update flows set name = p_name, settings = p_settings, scope = null,
+        update flows set name = p_name, settings = p_settings, scope = null, version = p_version,
+            upgraded = array(select unnest(v_upgraded) union select unnest(upgraded) where scope is null),
+            created_at = case when scope is null then created_at else clock_timestamp() end,
             served_at = case when p_serving then clock_timestamp() end
         where fingerprint = p_fingerprint and (p_serving or scope is not null);
     end if;
@@ -49,4 +53,13 @@ begin
         order by f.served_at desc nulls last, f.created_at desc
         limit case when not p_live then 1 end
     ) latest order by latest.served_at;
+end $$;
+
+-- The versions of a flow, as the store first saw them. See `Lineage`.
+create function read_versions(p_name text) returns json
+language plpgsql stable set search_path from current as $$
+begin
+    return coalesce(json_agg(
+        json_build_array(fingerprint, version, upgraded, scope is null) order by created_at, fingerprint
+    ), '[]') from flows where name = p_name;
 end $$;

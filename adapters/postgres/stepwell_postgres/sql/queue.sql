@@ -5,23 +5,6 @@
 --
 -- Only `claim_runs` calls the others here, so they inherit its settings.
 
--- The versions of a worker's flows that no live worker holds. Only the newest worker that has a
--- flow gets them, so that an older one cannot suspend a run that the newer could adopt.
-create function orphaned_versions(p_worker bigint) returns setof text
-language plpgsql stable as $$
-begin
-    return query
-    with held as materialized (
-        select w.id, w.started_at, f.name, f.fingerprint
-        from workers w join flows f on f.fingerprint = any (w.fingerprints)
-        where w.expires_at > clock_timestamp()
-    ), newest as (
-        select distinct on (name) name, id from held order by name, started_at desc
-    )
-    select f.fingerprint from flows f join newest using (name)
-    where newest.id = p_worker and f.fingerprint not in (select fingerprint from held);
-end $$;
-
 -- Makes due the runs that no code fitted, unless this worker has had them examined.
 create function wake_mismatched(p_worker bigint, p_fingerprints text[]) returns void
 language plpgsql as $$
@@ -118,7 +101,8 @@ end $$;
 --
 -- `p_own` are the caller's claims, which it must not take from itself. `p_limited` are its flows
 -- that may have tickets, if any. With `p_examine`, it also takes runs of orphaned versions, and
--- runs that were set aside for a format up to `p_format`.
+-- runs that were set aside for a format up to `p_format`. If versions have been stored since the
+-- caller read `p_stamp`, it takes no orphans, and says so.
 -- It takes large runs until their `bytes` pass `p_bytes`, and from then on only small ones.
 --
 -- A run comes with its moment if it has only one, and with its inbox, each only if it is small.
@@ -126,7 +110,7 @@ end $$;
 create function claim_runs(
     p_epoch uuid, p_timeline integer, p_worker bigint, p_fingerprints text[], p_lease bigint,
     p_limit integer, p_bytes bigint, p_own bigint[], p_turn text, p_limited json, p_sweep boolean,
-    p_examine boolean, p_format integer
+    p_examine boolean, p_format integer, p_stamp text, p_newest text[], p_newer text[]
 ) returns json language plpgsql set search_path from current set jit = off set enable_seqscan = off
 set enable_bitmapscan = off set plan_cache_mode = force_generic_plan as $$
 declare
@@ -142,6 +126,7 @@ declare
     v_more boolean;
     v_examine_again boolean := false;
     v_admitted boolean := false;
+    v_is_stale boolean := false;
     v_due timestamptz;
 begin
     perform check_epoch(p_epoch, null, p_timeline);
@@ -152,7 +137,10 @@ begin
         ) stops;
     end if;
     if p_examine then
-        v_fingerprints := v_fingerprints || array(select orphaned_versions(p_worker));
+        -- One statement, so that the stamp vouches for the versions.
+        select stamp <> p_stamp, v_fingerprints || array(
+            select orphaned_versions(p_worker, p_newest, p_newer) where stamp = p_stamp
+        ) into v_is_stale, v_fingerprints from versions_stamp(p_fingerprints) stamp;
         perform wake_mismatched(p_worker, v_fingerprints);
         v_examine_again := wake_set_aside(v_fingerprints, p_format, p_limit);
     end if;
@@ -250,6 +238,6 @@ begin
     return json_build_object(
         'now', micros(clock_timestamp()), 'runs', v_runs, 'turn', p_turn, 'stopped', v_stopped,
         'more', v_more, 'admitted', v_admitted, 'examine_again', v_examine_again,
-        'due', micros(v_due)
+        'stale', v_is_stale, 'due', micros(v_due)
     );
 end $$;

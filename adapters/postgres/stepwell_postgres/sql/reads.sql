@@ -23,8 +23,8 @@ end $$;
 
 -- For each run, in one snapshot of the database: a `run` row, a `snapshot` if that is later than
 -- the revision that the caller has, the `moment`s from there on, and the inbox's `message`s.
--- A worker gets the messages' contents until those add up to `p_inbox_bytes`, and those of all
--- stops. A client gives `p_scope` instead, and gets no contents but the `evidence`.
+-- With `p_inbox_bytes`, the messages have their contents until those add up to that, and so do all
+-- stops. A client gives `p_scope`, and also gets the `evidence`.
 create function load_runs(
     p_epoch uuid, p_timeline integer, p_scope text, p_batch json, p_snapshot_format integer,
     p_inbox_bytes bigint
@@ -66,7 +66,7 @@ begin
         where (m.scope, m.run_id) = (b.scope, b.id) and m.revision > coalesce(s.revision, b.after)
         union all
         select 'message', i.number, micros(i.at), concat(i.kind, E'\n', i.name),
-            case when p_scope is null and (
+            case when p_inbox_bytes > 0 and (
                 i.kind = 'stop' or sum(i.size) over (order by i.number) - i.size < p_inbox_bytes
             ) then i.content::text end
         from inbox i where (i.scope, i.run_id) = (b.scope, b.id)
@@ -104,7 +104,7 @@ begin
 end $$;
 
 -- A run's place in its family, for ending a run that cannot be folded.
-create function read_lineage(
+create function read_ancestry(
     p_epoch uuid, p_scope text, p_run text, out ancestors text[], out birth bigint
 ) language plpgsql stable set search_path from current set jit = off set enable_seqscan = off as $$
 begin

@@ -56,8 +56,9 @@ begin
         format('usage on schema %I', current_schema),
         'select on store, workers, runs, moments, snapshots, inbox, receipts, evidence, '
             'disabled_scopes, grants, stepwell_migrations, stepwell_functions',
-        'select (fingerprint, name, document, public_settings, scope, created_at, served_at), '
-            'insert (fingerprint, name, document, settings, scope) on flows',
+        'select (fingerprint, name, document, public_settings, scope, created_at, served_at, '
+            'version, upgraded), '
+            'insert (fingerprint, name, document, settings, scope, version, upgraded) on flows',
         'insert on runs, moments, inbox, receipts',
         'update on runs',
         'select, insert on streams, stream_queue, stream_items, stream_consumers',
@@ -67,7 +68,7 @@ begin
         'select, insert, update, delete on schedules',
         'select, update (run_id, since, due_at) on tickets'
     ] || case when p_scope is null then array[
-        'select, update (name, settings, scope, served_at) on flows'
+        'select, update (name, settings, scope, served_at, created_at, version, upgraded) on flows'
     ] end || case when p_worker then array[
         'update (base, timeline, failed_over_at, survived_to, written_by) on store',
         'select, insert, update, delete on lost_permits',

@@ -69,7 +69,7 @@ def terminate(
         [(_, flow, _, revision, ended, *_)] = rows
         if done or ended:
             return bool(done)
-        [(ancestors, birth)] = yield call("read_lineage", identity.epoch, scope, id)
+        [(ancestors, birth)] = yield call("read_ancestry", identity.epoch, scope, id)
         parent = Parent.of_birth(tuple(ancestors), birth) if ancestors else None
         run = Run(scope, id, revision, existing(flow, scope, id), graph.fingerprint, parent=parent)
         moment = decide(graph, run, command, identity.clock.now())

@@ -41,10 +41,12 @@ def read_runs(
     known: Sequence[tuple[Run, LoadCost]],
     scope: str | None = None,
     snapshot_format: int = NEWEST,
+    *,
+    messages: bool = True,
 ) -> Op[list[RunWithInbox | DecodeError | None]]:
     """Bring each run up to date; one at revision 0 is read whole. None if it does not exist.
 
-    A client gives its `scope`, and reads no message. A worker reads all that fit into a moment.
+    A client gives its `scope`. With `messages`, it reads all that fit into a moment.
     """
 
     def read(some: Sequence[tuple[Run, LoadCost]]) -> Op[list[Rows]]:
@@ -52,7 +54,7 @@ def read_runs(
             [{"scope": run.scope, "id": run.id, "after": run.revision} for run, _ in some]
         )
         parts: list[Rows] = [[] for _ in some]
-        arguments = identity.timeline, scope, batch, snapshot_format, MOST_BYTES
+        arguments = identity.timeline, scope, batch, snapshot_format, MOST_BYTES * messages
         for row in (yield call("load_runs", identity.epoch, *arguments)):
             parts[row[0] - 1].append(row)
         return parts
@@ -68,7 +70,9 @@ def read_runs(
             if snapshot_format and (
                 isinstance(rows, DecodeError) or any(row[1] == "snapshot" for row in rows)
             ):
-                readings += yield from read_runs(identity, [(run, cost)], scope, snapshot_format=0)
+                readings += yield from read_runs(
+                    identity, [(run, cost)], scope, 0, messages=messages
+                )
             else:
                 readings.append(error)
     return readings

@@ -22,9 +22,10 @@ from stepwell.errors import DecodeError, NewerFormat
 from stepwell.execution.telemetry import Telemetry
 from stepwell.format import LoadCost, StoredMoment, dump_content, load_graph, load_outcome
 from stepwell.graph.graph import Graph
+from stepwell.graph.lineage import Lineage, StoredVersion
 from stepwell.machine import Moment, Run
 from stepwell.machine.model.commands import Terminate
-from stepwell.machine.model.messages import RunOutcome, Signalled
+from stepwell.machine.model.messages import Message, RunOutcome, Signalled
 from stepwell.times import to_datetime
 from stepwell.values.text import canonical, dumps
 from stepwell_postgres.store import commits, damage, hints
@@ -62,7 +63,13 @@ class RunRow:
 
 def register(graph: Graph, *, serving: bool) -> Query:
     texts = canonical(graph.document), dumps(graph.settings)
-    return call("register_flow", graph.fingerprint, graph.name, *texts, serving)
+    order = graph.version, dumps(sorted(StoredVersion.of(graph).upgraded))
+    return call("register_flow", graph.fingerprint, graph.name, *texts, *order, serving)
+
+
+def lineage_of(rows: list[list[Any]]) -> Lineage:
+    """From what `read_versions` gives."""
+    return Lineage(tuple(StoredVersion(f, v, frozenset(u), trusted) for f, v, u, trusted in rows))
 
 
 class PostgresStore(PostgresStreams, PostgresSchedules):
@@ -106,6 +113,10 @@ class PostgresStore(PostgresStreams, PostgresSchedules):
 
     def deployed(self, flow: str) -> Op[list[Graph]]:
         return self._list_graphs(flow, live=True)
+
+    def lineage(self, flow: str) -> Op[Lineage]:
+        [(rows,)] = yield call("read_versions", flow)
+        return lineage_of(rows)
 
     def _list_graphs(self, flow: str, *, live: bool) -> Op[list[Graph]]:
         graphs = []
@@ -187,12 +198,18 @@ class PostgresStore(PostgresStreams, PostgresSchedules):
     ) -> Op[list[LoadedRun | None]]:
         found = []
         for reading in (
-            yield from read_runs(self.identity, [(r, LoadCost()) for r in runs], scope)
+            yield from read_runs(
+                self.identity, [(r, LoadCost()) for r in runs], scope, messages=False
+            )
         ):
             if isinstance(reading, DecodeError) and not readable:
                 raise reading
             found.append(reading.loaded if isinstance(reading, RunWithInbox) else None)
         return found
+
+    def messages(self, scope: str, id: str) -> Op[Sequence[Message]]:
+        [found] = yield from read_runs(self.identity, [(Run(scope, id), LoadCost())], scope)
+        return found.messages if isinstance(found, RunWithInbox) else ()
 
     def children(self, scope: str, id: str) -> Op[list[tuple[str, str]]]:
         return (yield call("read_children", self.identity.epoch, scope, id))  # type: ignore[no-any-return]
@@ -267,6 +284,22 @@ class PostgresStore(PostgresStreams, PostgresSchedules):
         if changed:
             yield from hints.announce(identity.channel, heard)
         return changed
+
+    def adopt(self, graph: Graph, moment: Moment) -> Op[bool]:
+        identity, run, token = self.identity, moment.run, new_token()
+
+        def locked() -> Op[bool]:
+            arguments = run.scope, run.id, moment.expected_revision, token
+            [(done,)] = yield call("lock_run", identity.epoch, *arguments)
+            entries = [commits.entry_of(graph, moment, token, give_up=True)]
+            [verdict] = ["ok"] if done else (yield from commits.commit(identity, None, entries))
+            return verdict in ("ok", "has_messages")
+
+        if moved := (yield Transaction(locked)):
+            changed = hints.CHANGED + hints.run_key(run.scope, run.id)
+            heard = [hints.due(graph.fingerprint), changed, hints.feed(run.scope)]
+            yield from hints.announce(identity.channel, heard)
+        return bool(moved)
 
     def terminate_damaged(self, scope: str, id: str, command: Terminate) -> Op[bool]:
         graph = yield from self.graph(

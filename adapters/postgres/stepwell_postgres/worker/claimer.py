@@ -15,6 +15,7 @@ from stepwell_postgres.transport.refusals import TimelineChanged
 from stepwell_postgres.transport.requests import array, call
 from stepwell_postgres.worker.held_run import Claimed, HeldRun
 from stepwell_postgres.worker.options import Options
+from stepwell_postgres.worker.versions import Versions
 
 _MOST_AT_ONCE = 500
 _MOST_BYTES = 96 * 2**20
@@ -34,13 +35,14 @@ class Claimer:
         limited: Collection[str],
         announce_due: Callable[[], None],
         rejoin: Callable[[], Awaitable[None]],
+        versions: Versions,
     ) -> None:
         """The `limited` flows may have tickets. `announce_due` tells other workers to claim."""
         self._limited, self._announce_due = (
             dumps(sorted(limited)) if limited else None,
             announce_due,
         )
-        self._last_scope, self._rejoin = "", rejoin
+        self._last_scope, self._rejoin, self._versions = "", rejoin, versions
         self._options, self._transport, self._identity = options, transport, identity
         self._worker, self._held, self._hold, self._hint = worker, all_held, hold, hint
         self._turn = asyncio.Lock()
@@ -108,7 +110,7 @@ class Claimer:
             "claim_runs",
             *(identity.epoch, identity.timeline, self._worker, self._fingerprints),
             *(options.lease_micros, limit, budget, own, self._last_scope, self._limited),
-            *(sweep, examine, NEWEST),
+            *(sweep, examine, NEWEST, *self._versions.for_claims),
         )
         try:
             [[reply]] = await self._transport.reply_to(query)
@@ -123,6 +125,9 @@ class Claimer:
             self._hold(claimed)
         for scope, id in reply["stopped"] or ():  # In case their hints were lost.
             self._hint(hints.run_key(scope, id))
+        if reply["stale"]:
+            await self._transport.run(self._versions.read())
+            reply["examine_again"] = True
         has_orphans = any(claimed.fingerprint not in options.programs for claimed in taken)
         if examine and limit and not (has_orphans or reply["examine_again"]):
             self._next_examination = began + options.poll / 2

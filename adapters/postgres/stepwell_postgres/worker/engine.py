@@ -18,6 +18,7 @@ from stepwell.execution.threads import Threads
 from stepwell.format import NEWEST
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
+from stepwell.graph.lineage import Lineage
 from stepwell.graph.parts import Body
 from stepwell.logs import log
 from stepwell.machine import Moment
@@ -45,6 +46,7 @@ from stepwell_postgres.worker.parked import ParkedRuns
 from stepwell_postgres.worker.pruner import check_may_prune, keep_pruning
 from stepwell_postgres.worker.renewer import Renewer
 from stepwell_postgres.worker.scheduler import Scheduler
+from stepwell_postgres.worker.versions import Versions
 
 _LONGEST_GOODBYE = 5.0
 _BUDGET = 1.0
@@ -85,7 +87,7 @@ class Engine:
         self._id = new_token()
         self._callees: dict[str, Graph] = {}
         self._stored = set(options.programs)
-        self._parked = ParkedRuns()
+        self._parked, self._versions = ParkedRuns(), Versions(options.programs)
         self._tasks: set[asyncio.Task[None]] = set()
         self._claiming: asyncio.Task[None] | None = None
         self._listener: Listener | None = None
@@ -122,6 +124,7 @@ class Engine:
             self._limited,
             self._announce_due,
             rejoin,
+            self._versions,
         )
         look = functools.partial(self._claimer.due_in, 0)
         self._scheduler = Scheduler(options, transport, store, look)
@@ -156,6 +159,7 @@ class Engine:
         self._parked, self._stored = ParkedRuns(), set(options.programs)
         for graph in graphs:
             await self._transport.reply_to(register(graph, serving=True))
+        await self._transport.run(self._versions.read())
         query = call(
             "register_worker",
             *(self._identity.epoch, self._id, f"{socket.gethostname()}:{os.getpid()}"),
@@ -306,6 +310,9 @@ class Engine:
 
     def deployed(self) -> Iterable[Program]:
         return self._options.programs.values()
+
+    def lineage(self, flow: str) -> Lineage:
+        return self._versions.lineages.get(flow) or Lineage()
 
     def body(self, program: Program, node: str, *, undo: bool) -> Body | None:
         return (program.undos if undo else program.bodies).get(node)

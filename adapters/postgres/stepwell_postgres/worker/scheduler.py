@@ -8,6 +8,7 @@ from stepwell.client.ops import Op
 from stepwell.errors import DecodeError, NewerFormat
 from stepwell.execution.ticks import tick
 from stepwell.format import load_schedule
+from stepwell.graph.lineage import Lineage
 from stepwell.logs import log
 from stepwell.times import SECOND
 from stepwell.values.text import dumps
@@ -78,8 +79,11 @@ class Scheduler:
                 graph.fingerprint == old.fingerprint
                 for graph in (yield from self._store.deployed(old.name))
             )
+            programs = [p for p in self._options.programs.values() if p.graph.name == old.name]
+            has_other = any(program.graph.fingerprint != old.fingerprint for program in programs)
+            lineage = (yield from self._store.lineage(old.name)) if has_other else Lineage()
             after, graph, moments = tick(
-                self._options.programs.values(), old, schedule, now, busy=busy, elsewhere=elsewhere
+                programs, lineage, old, schedule, now, busy=busy, elsewhere=elsewhere
             )
             yield from self._store.save_schedule(after, token, (graph, moments))
         except (StaleEpoch, DatabaseUnavailable):

@@ -6,9 +6,22 @@ from stepwell.client import descriptions
 from stepwell.client.descriptions import Question
 from stepwell.client.handles import reads
 from stepwell.client.handles.base import BaseHandle, O, S
+from stepwell.client.handles.versions import (
+    NeedsAdoption,
+    adopt,
+    adopter_for,
+    as_adopted,
+    check_meaning,
+)
 from stepwell.client.ops import Op
 from stepwell.client.store import LoadedRun
-from stepwell.errors import AlreadyTerminal, AnswerConflict, QuestionClosed, UnknownQuestion
+from stepwell.errors import (
+    AlreadyTerminal,
+    AnswerConflict,
+    InvalidValue,
+    QuestionClosed,
+    UnknownQuestion,
+)
 from stepwell.execution.results import stored_write
 from stepwell.graph.graph import Graph
 from stepwell.limits import check_actor, check_id, check_position
@@ -29,7 +42,8 @@ def questions(self: BaseHandle[S, O], *, descendants: int | None = None) -> Op[l
     for asking in [loaded, *(yield from reads.descendants(self, loaded, "asking", limit))]:
         graph = yield from self._graph(asking.run.fingerprint)
         prefix = "" if asking is loaded else f"{asking.run.id}/"
-        found += descriptions.questions(graph, asking.run, prefix)
+        adopter = None if prefix else (yield from adopter_for(self, graph))
+        found += descriptions.questions(*as_adopted(adopter, graph, asking.run), prefix)
     return found
 
 
@@ -94,6 +108,10 @@ def _answer(
         return Answer(id, visit, stored, loaded.inbox, actor)
 
     try:
+        try:
+            yield from _check_expressible(self, id, visit, value)
+        except NeedsAdoption:
+            yield from adopt(self)
         return (yield from self._command(make))
     except (QuestionClosed, AlreadyTerminal) as error:
         refusal = error
@@ -114,3 +132,23 @@ def _answer(
     ):
         return False
     raise AnswerConflict(f"question {id!r} has another answer already")
+
+
+def _check_expressible(
+    self: BaseHandle[S, O], id: str, visit: int | None, value: object
+) -> Op[None]:
+    """Raise `NeedsAdoption` if the run's version has no form of the answer that means the same."""
+    if (program := self._program) is None:
+        return
+    graph = yield from self._graph((yield from self._header()).fingerprint)
+    if (adopter := (yield from adopter_for(self, graph))) is None:
+        return
+    run = (yield from self._load()).run
+    question = open_question(run, id, visit).question
+    if question and question.field in program.fields and run.fingerprint == graph.fingerprint:
+        own, _ = stored_write(program.graph, program, question.field, value, "answer")
+        try:
+            stored, _ = stored_write(graph, program, question.field, value, "answer")
+        except InvalidValue:
+            raise NeedsAdoption from None
+        check_meaning(adopter, run, {question.field: stored}, {question.field: own})

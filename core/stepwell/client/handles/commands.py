@@ -1,10 +1,12 @@
 """A handle's operations that send a run a message, or give it an operator's command."""
 
+import contextlib
 import hashlib
 from typing import Any
 
 from stepwell import errors
 from stepwell.client.handles.base import BaseHandle, O, S
+from stepwell.client.handles.versions import NeedsAdoption, adopt, signal_for
 from stepwell.client.ops import Op
 from stepwell.client.store import CANCEL_ID, LoadedRun, Outgoing, Receipt
 from stepwell.errors import AlreadyTerminal, Failure, InvalidArgument, InvalidValue
@@ -36,26 +38,50 @@ def signal(
     Returns False if a signal with this `id` and content was sent before.
     """
     id = None if id is None else check_id("a signal's id", id)
-    return (yield from self._store.within(conn, _send_signal(self, signal, value, id)))
+    with contextlib.suppress(NeedsAdoption):
+        return (yield from self._store.within(conn, _send_signal(self, signal, value, id)))
+    yield from adopt(self)
+    with contextlib.suppress(NeedsAdoption):
+        return (yield from self._store.within(conn, _send_signal(self, signal, value, id)))
+    raise errors.DefinitionMismatch(
+        f"run {self.id!r} has been adopted to take this signal, which the transaction's snapshot "
+        "does not show; repeat the transaction"
+    )
 
 
 def _send_signal(
     self: BaseHandle[S, O], signal: Signal | str, value: Any, id: str | None
 ) -> Op[bool]:
     named, id = id is not None, id or self._store.new_id()
-    graph = self._program.graph if self._program else (yield from _current_graph(self))
+    graph = own = self._program.graph if self._program else (yield from _current_graph(self))
+    if not self._program:
+        own = yield from _declaring(self, graph, signal)
+    name, stored = signal_name(own, signal), None
+    if field := own.signals[name]:
+        stored, _ = stored_write(own, self._program, field, value, f"signal {name!r}")
+    elif value is not None:
+        raise InvalidValue(f"signal {name!r} takes no value; declare it with into= to give one")
+    # It is of the sender's form, so that a repeat is one even if the run is adopted in between.
+    digest = hashlib.sha256(canonical([name, stored]).encode()).hexdigest()
     while True:
-        name, stored = signal_name(graph, signal), None
-        if field := graph.signals[name]:
-            stored, _ = stored_write(graph, self._program, field, value, f"signal {name!r}")
-        elif value is not None:
-            raise InvalidValue(f"signal {name!r} takes no value; declare it with into= to give one")
-        digest = hashlib.sha256(canonical([name, stored]).encode()).hexdigest()
-        outgoing = Outgoing(graph, Signalled(name, stored, id), id, digest, named)
+        content = name, stored
+        if graph.fingerprint != own.fingerprint:
+            content = yield from signal_for(self, own, graph, name, stored)
+        outgoing = Outgoing(graph, Signalled(*content, id), id, digest, named)
         receipt = yield from self._store.send(self.scope, self.id, outgoing)
         if receipt != "stale":
             return _accepted(self, receipt, outgoing)
         graph = yield from _current_graph(self)
+
+
+def _declaring(self: BaseHandle[S, O], graph: Graph, signal: Signal | str) -> Op[Graph]:
+    """For a sender with no code: the run's graph, or a newer deployed one that has the signal."""
+    name = signal.name if isinstance(signal, Signal) else check_id("a signal's name", signal)
+    if graph.signal_named(name) in graph.signals:
+        return graph
+    deployed = yield from self._store.deployed(self.flow)
+    newer = (yield from self._store.lineage(self.flow)).successors(graph, deployed)
+    return next((new for new in newer if name in new.signals), graph)
 
 
 def cancel(
@@ -153,7 +179,8 @@ def release(
 ) -> Op[bool]:
     """Let a suspended run go on. A failed undo is tried again. False if it is not suspended."""
     signed = _signed(reason, actor, expected_revision)
-    command = Release((yield from self._store.deployed(self.flow)), **signed)
+    deployed = yield from self._store.deployed(self.flow)
+    command = Release(deployed, (yield from self._store.lineage(self.flow)), **signed)
     return (yield from self._command(lambda *_: command))
 
 

@@ -7,6 +7,7 @@ import attrs
 
 from stepwell.client.handles.base import BaseHandle, O, S
 from stepwell.client.handles.reads import state_of
+from stepwell.client.handles.versions import adopter_for
 from stepwell.client.ops import Op
 from stepwell.client.options import StartArguments, options_of
 from stepwell.client.starts import create
@@ -16,8 +17,10 @@ from stepwell.execution.results import writes_of
 from stepwell.format import StoredMoment, load_events, load_run
 from stepwell.format.exports import Export, dump_export
 from stepwell.graph.graph import Graph
+from stepwell.graph.transition import transition
 from stepwell.limits import check_actor, check_count, check_reason
 from stepwell.machine import Moment, Run, decide
+from stepwell.machine.lifecycle.adoption import Stranded, carried
 from stepwell.machine.lifecycle.fork import children_since, effect_name, effects_since, undone_since
 from stepwell.machine.lifecycle.retry import check_retriable, retry_point
 from stepwell.machine.model.commands import Fork, RetryRun
@@ -52,7 +55,7 @@ def _at(self: BaseHandle[S, O], revision: int) -> Op[tuple[Graph, Run, int]]:
 def state_at(self: BaseHandle[S, O], revision: int) -> Op[S]:
     """The state after a revision. Revision 1 has the input."""
     graph, run, _ = yield from _at(self, revision)
-    return state_of(self, graph, run)
+    return state_of(self, graph, run, (yield from adopter_for(self, graph)))
 
 
 def fork(
@@ -180,8 +183,23 @@ def _retries(
                 runs.append(child.run)
                 children.add(place)
         graph = yield from self._graph(run.fingerprint)
-        retries.append((graph, decide(graph, run, RetryRun(found.before, children, *signed), now)))
+        before = yield from _in_graph(self, found.before, graph)
+        retries.append((graph, decide(graph, run, RetryRun(before, children, *signed), now)))
     return retries
+
+
+def _in_graph(self: BaseHandle[S, O], before: Run, graph: Graph) -> Op[Run]:
+    """A run may have been adopted after it failed and before it ended."""
+    if before.fingerprint == graph.fingerprint:
+        return before
+    old, lineage = (
+        (yield from self._graph(before.fingerprint)),
+        (yield from self._store.lineage(graph.name)),
+    )
+    try:
+        return carried(transition(lineage, old, graph), before, ())[0]
+    except Stranded as reason:
+        raise CannotRetry(f"run {before.id!r} was adopted as it failed, and {reason}") from None
 
 
 def export(self: BaseHandle[S, O]) -> Op[str]:

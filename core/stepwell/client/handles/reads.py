@@ -1,26 +1,32 @@
 """A handle's operations that change nothing."""
 
+import contextlib
 import functools
 from typing import Any
+
+import attrs
 
 from stepwell import errors
 from stepwell.client import descriptions
 from stepwell.client.descriptions import Description, HistoryEntry
 from stepwell.client.handles.base import BaseHandle, O, S
+from stepwell.client.handles.versions import adopter_for, as_adopted
 from stepwell.client.ops import Op
 from stepwell.client.store import LoadedRun
+from stepwell.execution.deploys import Adopter
 from stepwell.format import load_events
 from stepwell.graph.compiler import Program
 from stepwell.graph.flow import Definition, name_of
 from stepwell.graph.graph import Graph
-from stepwell.graph.versions import differences
 from stepwell.limits import check_count, check_position
 from stepwell.machine import Run
-from stepwell.machine.lifecycle.adoption import can_serve
+from stepwell.machine.lifecycle.adoption import Stranded, can_serve
 from stepwell.machine.lifecycle.ending import was_stopped
 from stepwell.times import Duration, seconds, to_datetime
 from stepwell.values import read_back
 from stepwell.values.containers import ANY
+from stepwell.values.conversion import conversion
+from stepwell.values.shape import Json, Misfit
 
 _MOST_SUSPENDED = 100
 
@@ -46,11 +52,45 @@ def result(self: BaseHandle[S, O], timeout: Duration | None = None) -> Op[O]:
         if failure.traceback:
             failed.add_note("    " + errors.printable(failure.traceback))
         raise failed
-    shape, newer = (self._program.output if self._program else ANY), False
-    if self._program:
-        newer = _only_adds(self._program, (yield from self._graph(fingerprint)))
-    output: O = read_back(shape, outcome.output, "result", newer)
+    program, stored, newer = self._program, outcome.output, False
+    if program and program.graph.fingerprint != fingerprint:
+        graph = yield from self._graph(fingerprint)
+        if adopter := (yield from adopter_for(self, graph)):
+            stored = yield from _adopted_output(self, adopter, stored)
+        newer = _only_adds(program, graph)
+    output: O = read_back(program.output if program else ANY, stored, "result", newer)
     return output
+
+
+def _adopted_output(self: BaseHandle[S, O], adopter: Adopter, stored: Json) -> Op[Json]:
+    old, new = adopter.move.old, adopter.move.new
+    if old.kind.result_field and new.kind.result_field:  # An activity's upgrades take its input.
+        with contextlib.suppress(Misfit):
+            return adopter.move.write(old.kind.result_field, new.kind.result_field, stored)
+        return stored
+    whole = stored if old.output is None else (yield from self._load()).run.state
+    if (state := _adopted_state(self, adopter, whole)) is None:
+        return stored
+    return state if new.output is None else state[new.output]
+
+
+def _adopted_state(self: BaseHandle[S, O], adopter: Adopter, stored: Json) -> Json:
+    """None if it does not convert, and may yet be read as it is, since no upgrade is due."""
+    try:
+        return adopter.state(stored)
+    except Stranded as reason:
+        if adopter.steps or adopter.move.gap:
+            raise errors.DecodeError(
+                f"run {self.id!r}: {reason}; {_read_as_json(self)}"
+            ) from reason
+        return None
+
+
+def _read_as_json(self: BaseHandle[S, O]) -> str:
+    return (
+        "it is of another version of the flow, so read it as JSON, with a handle "
+        f"from client.run({self.flow!r}, {self.id!r})"
+    )
 
 
 def describe(self: BaseHandle[S, O]) -> Op[Description[S]]:
@@ -63,27 +103,34 @@ def _describe(self: BaseHandle[S, O], loaded: LoadedRun) -> Op[Description[S]]:
     graph = yield from self._graph(run.fingerprint)
     unserved = [] if run.ending else (yield from _unserved(self, graph, run))
     suspended = yield from descendants(self, loaded, "suspended", _MOST_SUSPENDED)
-    state = functools.partial(state_of, self, graph, run)
-    return descriptions.describe(graph, loaded, state, unserved, suspended)
+    adopter = yield from adopter_for(self, graph)
+    state = functools.partial(state_of, self, graph, run, adopter)
+    graph, run = as_adopted(adopter, graph, run)
+    return descriptions.describe(graph, attrs.evolve(loaded, run=run), state, unserved, suspended)
 
 
-def state_of(self: BaseHandle[S, O], graph: Graph, run: Run) -> S:
-    program, state, place = self._program, graph.kind.input_of(run.state), graph.kind.input_name
+def state_of(self: BaseHandle[S, O], graph: Graph, run: Run, adopter: Adopter | None) -> S:
+    program, stored = self._program, run.state
+    if adopter:
+        # An activity's result is no part of what is shown.
+        stored = graph.kind.state_for(graph.kind.input_of(stored))
+        stored = _adopted_state(self, adopter, stored) or stored
+    state, place = graph.kind.input_of(stored), graph.kind.input_name
     shape = program.graph.kind.input_shape(program.state) if program else ANY
     try:
         decoded: S = read_back(shape, state, place, _only_adds(program, graph))
     except errors.DecodeError as error:
         if program is None or program.graph.fingerprint == graph.fingerprint:
             raise
-        raise errors.DecodeError(
-            f"{error}; it is of another version of the flow, so read it as JSON, with a handle "
-            f"from client.run({graph.name!r}, {run.id!r})"
-        ) from None
+        raise errors.DecodeError(f"{error}; {_read_as_json(self)}") from None
     return decoded
 
 
 def _unserved(self: BaseHandle[S, O], graph: Graph, run: Run) -> Op[list[str]]:
-    served = can_serve((yield from self._store.deployed(run.flow)), graph, run)
+    deployed = yield from self._store.deployed(run.flow)
+    served = any(found.fingerprint == graph.fingerprint for found in deployed) or can_serve(
+        (yield from self._store.lineage(run.flow)), deployed, graph, run
+    )
     names = [] if served else [run.flow]
     waits = run.all_waits()
     for name in sorted({callee.flow for w in waits if w.calls for callee in w.calls.callees}):
@@ -96,7 +143,7 @@ def _only_adds(program: Program | None, graph: Graph) -> bool:
     """Whether the run's graph is ours with more fields, as it is in the course of a deploy."""
     if program is None or program.graph is graph:
         return False
-    return not differences(program.graph.document, graph)
+    return not conversion(program.graph.state, graph.state).differs
 
 
 def descendants(

@@ -94,7 +94,7 @@ def release(draft: Draft, command: Release) -> None:
     if (
         codes
         and (mismatch or command.deployed)
-        and not can_serve(command.deployed, draft.graph, run)
+        and not can_serve(command.lineage, command.deployed, draft.graph, run)
     ):
         raise DefinitionMismatch(
             f"no live worker has a version of flow {run.flow!r} that fits run {run.id!r}"

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import attrs
 
 from stepwell.graph.graph import Graph
+from stepwell.graph.lineage import Lineage
 from stepwell.machine.model.messages import Message, UnreadMessage
 from stepwell.machine.model.results import NodeResult
 from stepwell.machine.model.run import NO_OPTIONS, Run, StartOptions, Visit
@@ -104,8 +105,14 @@ class Advance:
 class Adopt:
     """Move the run to the graph that this is decided with."""
 
-    state: Json
+    moved: Run
+    """The run with its state and its place in that graph."""
     upgraded: bool
+    renamed: dict[str, str] = attrs.Factory(dict)
+    signals: Sequence[Message] = ()
+    """The inbox's signals in their new form, if they must be taken with the move to get it."""
+    rejections: Rejections | None = None
+    actor: str | None = None
 
 
 @attrs.define
@@ -137,6 +144,7 @@ class Suspend(Intervention):
 class Release(Intervention):
     deployed: Sequence[Graph] = ()
     """The versions of the run's flow that live workers hold."""
+    lineage: Lineage = attrs.Factory(Lineage)
 
 
 @attrs.define

@@ -15,6 +15,7 @@ from stepwell.machine.model.run import (
     MailboxSignal,
     OpenWait,
     Parent,
+    Place,
     Run,
     StartOptions,
     SuspensionCode,
@@ -347,6 +348,12 @@ class Adopted:
     fingerprint: str
     changes: tuple[Change, ...] = ()
     upgraded: bool = False
+    """Whether a function of the user's converted the state."""
+    place: Place | None = None
+    """What has other names or types in that version. If it has `undo_state`, none is outdated."""
+    renamed: dict[str, str] = attrs.Factory(dict)
+    """The new name of each node that has one."""
+    actor: str | None = None
 
 
 @attrs.frozen

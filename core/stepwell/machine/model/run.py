@@ -240,6 +240,20 @@ class SuspensionReason:
     node: str | None = None
 
 
+@attrs.frozen
+class Place:
+    """The parts of a `Run` that name things of its graph. In an event, None is an unchanged one."""
+
+    visits: dict[str, Visit] | None = None
+    waits: dict[int, OpenWait] | None = None
+    detached: dict[int, OpenWait] | None = None
+    joins: dict[str, tuple[str, ...]] | None = None
+    mailbox: dict[int, MailboxSignal] | None = None
+    dead_end: str | None = None
+    pending_undos: tuple[PendingUndo, ...] | None = None
+    undo_state: dict[str, Json] | None = None
+
+
 @attrs.define(slots=False)
 class Run:
     """The fold of a run's events. Only `evolve.apply` changes one, and only a fresh copy."""
@@ -279,7 +293,7 @@ class Run:
     undo_state: dict[str, Json] = attrs.Factory(dict)
     """The state that the newest pending undo would be called with."""
     outdated_undos: int = 0
-    """How many of the oldest pending undos have a state from before an upgrade."""
+    """How many of the oldest pending undos format 1 has left with a state of an older version."""
     crashes: int = 0
     takeover_holder: int | None = None
     """The holder that took over after the last crash."""

@@ -3,6 +3,8 @@
 Only the newest one's state is kept whole. Each entry has the changes back to the state before it.
 """
 
+from collections.abc import Iterator
+
 import attrs
 
 from stepwell.machine.model.patches import difference, patched
@@ -20,6 +22,14 @@ def pop(run: Run) -> None:
         run.pending_undos[:-1],
         patched(run.undo_state, run.pending_undos[-1].back),
     )
+
+
+def entries(run: Run) -> Iterator[tuple[PendingUndo, dict[str, Json]]]:
+    """Each with the state that it would be called with, newest first."""
+    state = run.undo_state
+    for undo in reversed(run.pending_undos):
+        yield undo, state
+        state = patched(state, undo.back)
 
 
 def excuse(run: Run, visit: int) -> None:

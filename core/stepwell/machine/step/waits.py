@@ -205,7 +205,9 @@ def take_answer(draft: Draft, answer: Answer) -> None:
     run = draft.run
     wait = open_question(run, answer.question, answer.visit)
     unread = {
-        run.last_signal + number: MailboxSignal(pending.signal, None, pending.at, "")
+        run.last_signal + number: MailboxSignal(
+            draft.graph.signal_named(pending.signal), None, pending.at, ""
+        )
         for number, pending in enumerate(answer.inbox, start=1)
         if pending.signal
     }
