@@ -5,7 +5,7 @@ from datetime import date
 import attrs
 import pytest
 
-from stepwell import END, START, Ask, Flow, Wait, errors
+from stepwell import END, START, Ask, Flow, Retry, Wait, errors
 from stepwell.events import Adopted, Undone
 from tests.support.flows import F, State, boom, events, failure, result
 from tests.support.waiting import parked, reaching, until
@@ -133,7 +133,7 @@ def test_a_cancel_that_closes_the_wait_that_did_not_fit_lets_the_undo_run(world)
 
 
 def graph(*stages, was=None, **options):
-    """Nodes named wait* wait for a signal of their own name. All append their names to the trail."""
+    """Nodes named wait* wait for a signal of their own name. All add their names to the trail."""
     flow, was = Flow("order", State, **options), was or {}
 
     def step(state, ctx):
@@ -296,3 +296,33 @@ def test_a_value_from_old_code_keeps_its_type_in_a_union(world, send):
     by_old_code, run = over(world, priced(date), priced(date | str), {"x": "2000-01-01"})
     send(by_old_code, day)
     assert result(run) == day
+
+
+def test_new_code_resolves_an_effect_in_its_own_terms(world):
+    def build(name, **options):
+        flow = Flow("order", State, **options)
+        flow.edge(START, flow.node(boom, name=name, was=["old"] * (name != "old"), effect="once"))
+        return flow
+
+    in_cents = {None: lambda state: state | {"n": state["n"] * 100}}
+    _, run = over(world, build("old"), build("new", version="2", upgrade=in_cents))
+    assert run.describe().suspension.node == "new"
+    run.resolve(node="new", result={"n": 7})
+    assert result(run).n == 7
+
+
+def test_a_failed_undo_is_released_after_its_node_has_been_renamed(world):
+    def build(name, undo):
+        flow = Flow("order", State)
+        was = ["old"] * (name != "old")
+        flow.node(lambda state: None, name=name, was=was, undo=undo, undo_retry=Retry(1))
+        flow.signal("poke")
+        flow.chain(START, name, flow.node(boom))
+        return flow
+
+    undone = []
+    _, run = over(world, build("old", boom), build("new", undone.append))
+    run.signal("poke")
+    until(lambda: events(run, Adopted))
+    run.release()
+    assert (failure(run).message, undone) == ("boom", [State()])

@@ -32,6 +32,7 @@ from tests.property.specs import (
     NODES,
     SIGNALS,
     Everything,
+    Other,
     Wider,
     build,
     rarely,

@@ -76,8 +76,12 @@ def test_a_function_is_never_skipped_on_a_guess(deploys, lacking):
 
 
 def test_a_plain_function_is_applied_to_other_types_but_not_to_added_fields():
-    wider = attrs.make_class("S", {"n": attrs.field(type=float, default=0)}, bases=(State,))
-    grown = attrs.make_class("S", {"added": attrs.field(type=int, default=0)}, bases=(State,))
+    wider = attrs.make_class(
+        "S", {"n": attrs.field(type=float, default=0)}, bases=(State,), frozen=True, slots=True
+    )
+    grown = attrs.make_class(
+        "S", {"added": attrs.field(type=int, default=0)}, bases=(State,), frozen=True, slots=True
+    )
     plain = steps("plain")["plain"]
     assert woken_after(version(None), version(None, plain, state=wider)) == ["plain"]
     assert woken_after(version(None), version(None, plain, state=grown)) == []

@@ -191,6 +191,7 @@ RECORDS = [
         dead_end=Key("dead_end", None),
         pending_undos=Key("undos", None),
         undo_state=Key("undo_state", None),
+        suspensions=Key("suspensions", None),
     ),
     Layout(
         Run,

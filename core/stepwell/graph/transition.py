@@ -73,7 +73,7 @@ class Transition:
         return self.write(field, new_field, value)
 
     def obstacles(self, at: frozenset[str], arrived: frozenset[tuple[str, str]]) -> set[str]:
-        """What the routes of `new` lack for a run that stands at these nodes, by their old names."""
+        """What the routes of `new` lack for a run that stands at these nodes of `old`."""
         if (at, arrived) not in self._obstacles:
             old, new = self.old, self.new
             joins = {join for join, _ in arrived if self.source(join) not in new.join_names}

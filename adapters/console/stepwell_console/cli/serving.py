@@ -1,4 +1,4 @@
-"""Commands that go on until they are stopped, and `graph`. Only these load the user's code."""
+"""Commands that go on until they are stopped, and `graph`."""
 
 import contextlib
 import json

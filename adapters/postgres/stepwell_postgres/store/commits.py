@@ -64,7 +64,10 @@ def entry_of(graph: Graph, moment: Moment, token: int, give_up: bool, stops: int
         row["suspensions"] = [found.code for found in run.suspensions]
     if graph.once:
         if permits := [event.node for event in moment.events if type(event) is Permitted]:
-            row["permits"] = permits
+            # A failover may have lost the permit of a node that has been renamed since.
+            row["permits"] = permits + [
+                old for old, n in graph.former_nodes.items() if n in permits
+            ]
         if clears_lost_history(moment.events):
             row["cleared"] = True
     if moment.items:

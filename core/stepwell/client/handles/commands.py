@@ -6,7 +6,7 @@ from typing import Any
 
 from stepwell import errors
 from stepwell.client.handles.base import BaseHandle, O, S
-from stepwell.client.handles.versions import NeedsAdoption, adopt, signal_for
+from stepwell.client.handles.versions import NeedsAdoption, adopt, adopter_for, signal_for
 from stepwell.client.ops import Op
 from stepwell.client.store import CANCEL_ID, LoadedRun, Outgoing, Receipt
 from stepwell.errors import AlreadyTerminal, Failure, InvalidArgument, InvalidValue
@@ -221,4 +221,9 @@ def resolve(
             settled = result_of(graph, self._program, result)
         return Resolve(visit, settled, **signed)
 
+    # The caller names the node, and gives its result, in the terms of its own flow.
+    if self._program and (node or result is not _NOT_GIVEN):
+        adopter = yield from adopter_for(self, (yield from _current_graph(self)))
+        if adopter and (adopter.steps or node in adopter.move.nodes.values()):
+            yield from adopt(self)
     yield from self._command(make)

@@ -122,6 +122,9 @@ class _Carrier:
             mailbox={number: self.signal(signal) for number, signal in run.mailbox.items()},
             dead_end=run.dead_end and move.source(run.dead_end),
             pending_undos=tuple(attrs.evolve(u, node=move.node(u.node)) for u in run.pending_undos),
+            suspensions=tuple(
+                attrs.evolve(s, node=s.node and move.node(s.node)) for s in run.suspensions
+            ),
         )
 
     def _node(self, name: str) -> str:

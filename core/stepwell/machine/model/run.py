@@ -252,6 +252,7 @@ class Place:
     dead_end: str | None = None
     pending_undos: tuple[PendingUndo, ...] | None = None
     undo_state: dict[str, Json] | None = None
+    suspensions: tuple[SuspensionReason, ...] | None = None
 
 
 @attrs.define(slots=False)
