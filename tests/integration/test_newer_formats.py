@@ -141,14 +141,15 @@ def test_a_run_of_a_newer_document_is_set_aside_and_not_suspended(db):
     flow, client = waiting_flow(), db.client()
     client.start(flow, State())
     db.sql(
-        "with newer as (insert into flows (fingerprint, name, document, settings) "
-        "select encode(sha256(convert_to(d, 'UTF8')), 'hex'), name, d::json, settings "
+        "with newer as (insert into flows (fingerprint, name, document, settings, created_at) "
+        "select encode(sha256(convert_to(d, 'UTF8')), 'hex'), name, d::json, settings, 'epoch' "
         "from flows, replace(document::text, '\"format\":1', '\"format\":99') d "
         "returning fingerprint) "
         "update runs set fingerprint = (table newer)"
     )
     db.serve([flow], poll=0.05)
-    assert set_aside(db).suspended == 0
+    status = set_aside(db)
+    assert (status.suspended, status.unexamined) == (0, 1)
 
 
 def test_a_newer_schedule_is_neither_put_off_nor_in_the_way(db, caplog):

@@ -57,7 +57,7 @@ class StoreStatus:
     unserved: int
     """The unfinished runs that no live worker's code fits, whether they have woken or not."""
     unexamined: int
-    """Runs that may be unserved too, and were too many to look at. `check` looks at them all."""
+    """Runs that may be unserved too, but are too many to read, or whose flow is unreadable."""
 
 
 class Admin:

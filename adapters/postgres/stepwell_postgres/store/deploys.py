@@ -140,7 +140,8 @@ class UnservedCounter:
                 )
                 newer = lineage.successors(old, (yield from store.deployed(flow)))
             except DecodeError:
-                continue  # Runs in a newer format, and damaged ones, have counts of their own.
+                unexamined += count
+                continue
             unserved += mismatched if newer else count
             if not newer or any(transition(lineage, old, new).fits_all for new in newer):
                 continue
