@@ -1,9 +1,12 @@
 """Every error that Stepwell raises. A `code` never changes; a message says what to do."""
 
 from collections.abc import Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import attrs
+
+NOT_A_VALUE = "stepwell_not_a_value"
+"""Marks a field of ours that a flow's state leaves out, so that it changes no fingerprint."""
 
 
 @attrs.frozen
@@ -20,6 +23,8 @@ class Failure:
     type: str = ""
     traceback: str = ""
     run_id: str | None = None
+    exception: Any = attrs.field(default=None, eq=False, repr=False, metadata={NOT_A_VALUE: True})
+    """For the engine: what a calling workflow rebuilds the exception from."""
 
     def __str__(self) -> str:
         if self.type:

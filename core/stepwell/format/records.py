@@ -75,6 +75,7 @@ RECORDS = [
         type=Key("type", ""),
         traceback=Key("traceback", ""),
         run_id=Key("run_id", None),
+        exception=Key("exception", None, since=2),
     ),
     Layout(Change, op="op", field="field", value=Key("value", None)),
     Layout(RunOutcome, output=Key("output", None), failure=Key("failure", None)),

@@ -11,7 +11,7 @@ import attrs
 import cattrs
 from cattrs.gen import make_dict_structure_fn_from_attrs, make_dict_unstructure_fn_from_attrs
 
-from stepwell.errors import Failure
+from stepwell.errors import NOT_A_VALUE, Failure
 from stepwell.values.constraints import Constrained, Constraint
 from stepwell.values.containers import ANY, as_dict
 from stepwell.values.hints import read_signature
@@ -164,7 +164,7 @@ def is_named_tuple(cls: type) -> bool:
 def _attributes(cls: Any) -> list["attrs.Attribute[Any]"]:
     """The fields of any of these kinds of class, as cattrs takes them."""
     if attrs.has(cls):
-        return list(attrs.fields(cls))
+        return [field for field in attrs.fields(cls) if NOT_A_VALUE not in field.metadata]
 
     def default(field: dataclasses.Field[Any]) -> Any:
         if field.default_factory is not dataclasses.MISSING:

@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from stepwell.errors import ChildFailure, Failure, InvalidValue, TooLarge
+from stepwell.errors import NOT_A_VALUE, ChildFailure, Failure, InvalidValue, TooLarge
 from stepwell.graph.graph import Graph
 from stepwell.machine.draft import Draft
 from stepwell.machine.evolve import fold, with_outcome
@@ -137,7 +137,14 @@ def results(draft: Draft, wait: OpenWait) -> tuple[list[tuple[str, Json]], Failu
     if calls.errors is None:
         return writes, next((o.failure for _, o in wait.progress.outcomes() if o.failure), None)
     failures = [ChildFailure(index, o.failure) for index, o in ended.items() if o.failure]
-    return [*writes, (calls.errors, [attrs.asdict(failure) for failure in failures])], None
+    return [
+        *writes,
+        (calls.errors, [attrs.asdict(failure, filter=_is_value) for failure in failures]),
+    ], None
+
+
+def _is_value(field: "attrs.Attribute[Any]", _: object) -> bool:
+    return NOT_A_VALUE not in field.metadata
 
 
 def owe_results(draft: Draft, wait: OpenWait) -> None:
