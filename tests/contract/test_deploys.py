@@ -326,3 +326,16 @@ def test_a_failed_undo_is_released_after_its_node_has_been_renamed(world):
     until(lambda: events(run, Adopted))
     run.release()
     assert (failure(run).message, undone) == ("boom", [State()])
+
+
+def test_a_fork_takes_writes_in_the_terms_of_the_handles_flow(world):
+    old, new = priced(int), priced(int, **IN_CENTS)
+    client = world.open(old, poll=0.05)
+    revision = parked(by_old_code := client.start(old, {"x": 5})).revision
+    world.deploy(new)
+    run = client.run(new, by_old_code.id)
+    forks = [run.fork(revision, writes={"x": 700}), by_old_code.fork(revision, writes={"x": 7})]
+    forks = [client.run(new, fork.id) for fork in forks]
+    assert [fork.describe().state.x for fork in forks] == [700, 700]
+    forks[0].answer("q", 800)
+    assert result(forks[0]) == 800

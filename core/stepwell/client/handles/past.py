@@ -11,12 +11,13 @@ from stepwell.client.handles.versions import adopter_for
 from stepwell.client.ops import Op
 from stepwell.client.options import StartArguments, options_of
 from stepwell.client.starts import create
-from stepwell.errors import CannotRetry, Compacted, InvalidArgument
+from stepwell.errors import CannotFork, CannotRetry, Compacted, InvalidArgument
 from stepwell.execution.inputs import check_own_id
 from stepwell.execution.results import writes_of
 from stepwell.format import StoredMoment, load_events, load_run
 from stepwell.format.exports import Export, dump_export
 from stepwell.graph.graph import Graph
+from stepwell.graph.refs import field_name
 from stepwell.graph.transition import transition
 from stepwell.limits import check_actor, check_count, check_reason
 from stepwell.machine import Moment, Run, decide
@@ -85,17 +86,41 @@ def fork(
     }
     inherited["at"] = None if source.options.at is None else to_datetime(source.options.at)
     checked = attrs.evolve(options_of(inherited | options, now), origin=Origin(self.id, revision))
-    command = Fork(source, at, writes_of(graph, self._program, writes or {}), checked)
+    new, moved = yield from _for_writes(self, graph, source, writes or {})
+    command = Fork(moved, at, writes_of(new, self._program, writes or {}), checked)
     # A repeat of a call that has made its fork starts nothing, whatever has happened since.
     if not is_named or (yield from store.header(self.scope, id)) is None:
         later = _events_after(moments, revision)
         command.undone = yield from _undone(self, source, later)
         command.repeated = yield from _repeated(self, graph, source, later)
         command.accepted = accepted
-    [created] = yield from create(store, graph, [decide(graph, Run(self.scope, id), command, now)])
+    [created] = yield from create(store, new, [decide(new, Run(self.scope, id), command, now)])
     handle = self._relative(id, self._program or self.flow)
     handle.created = created
     return handle
+
+
+def _for_writes(
+    self: BaseHandle[S, O], graph: Graph, source: Run, writes: Mapping[Any, Any]
+) -> Op[tuple[Graph, Run]]:
+    """The source in the handle's flow, if an upgrade would convert that flow's values again."""
+    adopter = (yield from adopter_for(self, graph)) if writes else None
+    if adopter is None or source.closing or source.ending:
+        return graph, source
+    new, names = adopter.move.new, set(map(field_name, writes))
+    is_alike = names <= graph.fields.keys() and not (adopter.steps or adopter.move.gap)
+    if is_alike or not names <= new.fields.keys():
+        return graph, source
+    # A fork keeps no result and owes no undo, so those need not fit.
+    visits = {node: attrs.evolve(visit, result=None) for node, visit in source.visits.items()}
+    bare = attrs.evolve(source, visits=visits, pending_undos=())
+    try:
+        moved = decide(new, bare, adopter.command(bare, ()), source.started_at).run
+    except Stranded as reason:
+        raise CannotFork(
+            f"a fork of run {source.id!r} must be adopted to take these writes, but {reason}"
+        ) from None
+    return new, attrs.evolve(moved, revision=source.revision)
 
 
 def _events_after(moments: Sequence[StoredMoment], revision: int) -> list[Event]:
