@@ -339,3 +339,12 @@ def test_a_fork_takes_writes_in_the_terms_of_the_handles_flow(world):
     assert [fork.describe().state.x for fork in forks] == [700, 700]
     forks[0].answer("q", 800)
     assert result(forks[0]) == 800
+
+
+def test_a_value_from_new_code_is_not_left_to_an_upgrade_that_rounds(world):
+    in_euros = {None: lambda state: {"x": state["x"] // 100}}
+    old, new = priced(int), priced(int, version="2", upgrade=in_euros)
+    client = world.open(old, new, poll=0.05)
+    parked(client.start(old, {"x": 5}, id="r"))
+    (run := client.run(new, "r")).signal("set", 7)
+    assert result(run) == 7

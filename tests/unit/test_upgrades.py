@@ -169,8 +169,11 @@ def test_an_activitys_upgrades_convert_its_input():
     assert (run.describe().state, run.result()) == (Mail(["ann", "bob"]), 2)
 
 
+@pytest.mark.parametrize(
+    "convert", [lambda n: n * 100, lambda n: n // 100], ids=["exact", "rounds"]
+)
 @pytest.mark.parametrize(("field", "status"), [("n", "suspended"), ("total", "completed")])
-def test_a_held_write_does_not_slip_past_an_upgrade_of_its_field(field, status):
+def test_a_held_write_does_not_slip_past_an_upgrade_of_its_field(field, status, convert):
     def build(slow, **options):
         flow = Flow("flow", State, **options)
         flow.node(lambda state: {field: 5}, name="quick")
@@ -179,9 +182,9 @@ def test_a_held_write_does_not_slip_past_an_upgrade_of_its_field(field, status):
         return flow
 
     runner = Runner([old := build(boom)])
-    run = runner.start(old, State(n=5))
-    in_cents = {None: lambda state: state | {"n": state["n"] * 100}}
-    runner.restart([build(lambda state: None, version="2", upgrade=in_cents)])
+    run = runner.start(old, State(n=4))
+    upgrade = {None: lambda state: state | {"n": convert(state["n"])}}
+    runner.restart([build(lambda state: None, version="2", upgrade=upgrade)])
     runner.advance(99)
     assert run.describe().status == status
 

@@ -93,15 +93,28 @@ class Adopter:
         """
         written = preview(self.move.old, run, "", *writes)[1]
         state, upgraded = self.state(run.state), self.state(written)
-        if same(state, upgraded) and not same(run.state, written):
-            return True  # The upgrade does not read the field.
         moved = attrs.evolve(run, state=state, adopted=True)
         return bool(preview(self.move.new, moved, "", *new_writes)[1] == upgraded)
 
     def _check_results(self, run: Run, moved: Run) -> None:
         old, new = ([v.result for v in r.visits.values() if v.result] for r in (run, moved))
-        if any(result.writes for result in old) and not self.keeps_meaning(run, old, new):
+        is_written = any(result.writes for result in old)
+        if is_written and not (self.keeps_meaning(run, old, new) or self._ignores(run, old)):
             raise Stranded("a node's write waits for its siblings, and the upgrade would miss it")
+
+    def _ignores(self, run: Run, results: Sequence[NodeResult]) -> bool:
+        """Whether the upgrade reads none of the fields that `results` write.
+
+        One that rounds may give the same for two values, so it is also tried without the fields.
+        """
+        fields = {name for result in results for name in result.writes}
+        written = preview(self.move.old, run, "", *results)[1]
+        without = {name: value for name, value in run.state.items() if name not in fields}
+        try:
+            state = self.state(run.state)
+            return all(same(state, self.state(other)) for other in (written, without))
+        except Stranded:
+            return False
 
     def _convert_undos(self, run: Run) -> None:
         undos, outdated = list(undo_stack.entries(run)), run.outdated_undos
