@@ -348,3 +348,11 @@ def test_a_value_from_new_code_is_not_left_to_an_upgrade_that_rounds(world):
     parked(client.start(old, {"x": 5}, id="r"))
     (run := client.run(new, "r")).signal("set", 7)
     assert result(run) == 7
+
+
+def test_a_value_from_new_code_is_refused_if_the_upgrade_for_the_run_is_gone(world):
+    old, new = priced(int), priced(int, version="3")
+    client = world.open(old, priced(int, **IN_CENTS), new, poll=0.05)
+    parked(client.start(old, {"x": 5}, id="r"))
+    with pytest.raises(errors.DefinitionMismatch, match="no entry for version None"):
+        client.run(new, "r").signal("set", 700)

@@ -62,6 +62,11 @@ class Adopter:
         chain = [self.program.upgrades[key] for key in self.move.upgrades]
         return [self.downgrade] if self.downgrade else list(filter(None, chain))
 
+    @property
+    def may_reinterpret(self) -> bool:
+        """Whether a value that fits both graphs may yet mean something else in the new one."""
+        return bool(self.steps or self.move.gap)
+
     def state(self, stored: Json) -> Json:
         """A state of the old graph in the new one."""
         if self.downgrade is None:

@@ -224,6 +224,6 @@ def resolve(
     # The caller names the node, and gives its result, in the terms of its own flow.
     if self._program and (node or result is not _NOT_GIVEN):
         adopter = yield from adopter_for(self, (yield from _current_graph(self)))
-        if adopter and (adopter.steps or node in adopter.move.nodes.values()):
+        if adopter and (adopter.may_reinterpret or node in adopter.move.nodes.values()):
             yield from adopt(self)
     yield from self._command(make)

@@ -108,7 +108,7 @@ def _for_writes(
     if adopter is None or source.closing or source.ending:
         return graph, source
     new, names = adopter.move.new, set(map(field_name, writes))
-    is_alike = names <= graph.fields.keys() and not (adopter.steps or adopter.move.gap)
+    is_alike = names <= graph.fields.keys() and not adopter.may_reinterpret
     if is_alike or not names <= new.fields.keys():
         return graph, source
     # A fork keeps no result and owes no undo, so those need not fit.

@@ -79,7 +79,7 @@ def _adopted_state(self: BaseHandle[S, O], adopter: Adopter, stored: Json) -> Js
     try:
         return adopter.state(stored)
     except Stranded as reason:
-        if adopter.steps or adopter.move.gap:
+        if adopter.may_reinterpret:
             raise errors.DecodeError(
                 f"run {self.id!r}: {reason}; {_read_as_json(self)}"
             ) from reason

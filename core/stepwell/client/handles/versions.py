@@ -69,7 +69,7 @@ def signal_for(
     field, own_field = graph.signals[theirs], own.signals[name]
     if is_newer and self._program and field and own_field:
         adopter = Adopter.of(lineage, graph, self._program)
-        if adopter.steps:
+        if adopter.may_reinterpret:
             run = (yield from self._load()).run
             check_meaning(adopter, run, {field: converted}, {own_field: value})
     return theirs, converted
@@ -79,7 +79,7 @@ def check_meaning(adopter: Adopter, run: Run, write: Json, own_write: Json) -> N
     """Raise `NeedsAdoption` if the upgrade would change a value that is in the new form already."""
     writes = [NodeResult(writes=write)], [NodeResult(writes=own_write)]
     try:
-        if run.ending or not adopter.steps or adopter.keeps_meaning(run, *writes):
+        if run.ending or not adopter.may_reinterpret or adopter.keeps_meaning(run, *writes):
             return
     except Stranded:
         pass
