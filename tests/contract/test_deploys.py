@@ -356,3 +356,22 @@ def test_a_value_from_new_code_is_refused_if_the_upgrade_for_the_run_is_gone(wor
     parked(client.start(old, {"x": 5}, id="r"))
     with pytest.raises(errors.DefinitionMismatch, match="no entry for version None"):
         client.run(new, "r").signal("set", 700)
+
+
+@pytest.mark.parametrize("first", ["old", "new"])
+def test_a_repeat_of_a_signal_is_one_under_its_other_name(world, first):
+    old, new = graph("wait", "wait2"), graph("wait_x", "wait2", was={"wait_x": "wait"})
+    client = world.open(old, poll=0.05)
+    parked(by_old_code := client.start(old, State()))
+    world.deploy(new)
+    run = client.run(new, by_old_code.id)
+    senders = {
+        "old": lambda value: by_old_code.signal("wait", value, id="hook"),
+        "new": lambda value: run.signal("wait_x", value, id="hook"),
+        "by name": lambda value: client.run("order", run.id).signal("wait", value, id="hook"),
+    }
+    assert senders[first](1) is True
+    until(lambda: run.describe().state.n == 1)
+    assert [send(1) for send in senders.values()] == [False] * 3
+    with pytest.raises(errors.SignalConflict):
+        senders["new"](2)

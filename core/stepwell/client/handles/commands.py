@@ -61,17 +61,28 @@ def _send_signal(
         stored, _ = stored_write(own, self._program, field, value, f"signal {name!r}")
     elif value is not None:
         raise InvalidValue(f"signal {name!r} takes no value; declare it with into= to give one")
-    # It is of the sender's form, so that a repeat is one even if the run is adopted in between.
-    digest = hashlib.sha256(canonical([name, stored]).encode()).hexdigest()
     while True:
         content = name, stored
         if graph.fingerprint != own.fingerprint:
             content = yield from signal_for(self, own, graph, name, stored)
-        outgoing = Outgoing(graph, Signalled(*content, id), id, digest, named)
-        receipt = yield from self._store.send(self.scope, self.id, outgoing)
+        # A repeat is one even if the run has been adopted in between. So the digest has the value
+        # in the sender's form, and an earlier receipt may have any of the signal's names.
+        for known_as in _names_of(content[0], name, own, graph):
+            digest = hashlib.sha256(canonical([known_as, stored]).encode()).hexdigest()
+            outgoing = Outgoing(graph, Signalled(*content, id), id, digest, named)
+            receipt = yield from self._store.send(self.scope, self.id, outgoing)
+            if receipt != "conflict":
+                break
         if receipt != "stale":
             return _accepted(self, receipt, outgoing)
         graph = yield from _current_graph(self)
+
+
+def _names_of(in_run: str, in_sender: str, *graphs: Graph) -> list[str]:
+    """All the names of one signal, beginning with that in the run's version."""
+    names = [in_run, in_sender]
+    names += [old for g in graphs for old, name in g.former_signals.items() if name in names]
+    return list(dict.fromkeys(names))
 
 
 def _declaring(self: BaseHandle[S, O], graph: Graph, signal: Signal | str) -> Op[Graph]:
