@@ -375,3 +375,18 @@ def test_a_repeat_of_a_signal_is_one_under_its_other_name(world, first):
     assert [send(1) for send in senders.values()] == [False] * 3
     with pytest.raises(errors.SignalConflict):
         senders["new"](2)
+
+
+def test_the_expected_revision_of_a_resolve_is_that_before_the_adoption(world):
+    def build(**options):
+        flow = Flow("order", State, **options)
+        flow.edge(START, flow.node(boom, effect="once"))
+        return flow
+
+    _, run = over(world, build(), build(version="2", upgrade={None: dict}))
+    revision = run.describe().revision
+    with pytest.raises(errors.RevisionConflict):
+        run.resolve(result={"n": 7}, expected_revision=revision - 1)
+    assert run.describe().revision == revision
+    run.resolve(result={"n": 7}, expected_revision=revision)
+    assert result(run).n == 7

@@ -236,5 +236,5 @@ def resolve(
     if self._program and (node or result is not _NOT_GIVEN):
         adopter = yield from adopter_for(self, (yield from _current_graph(self)))
         if adopter and (adopter.may_reinterpret or node in adopter.move.nodes.values()):
-            yield from adopt(self)
+            signed["expected_revision"] = yield from adopt(self, expected_revision)
     yield from self._command(make)

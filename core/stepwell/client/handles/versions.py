@@ -86,18 +86,22 @@ def check_meaning(adopter: Adopter, run: Run, write: Json, own_write: Json) -> N
     raise NeedsAdoption
 
 
-def adopt(self: BaseHandle[Any, Any]) -> Op[None]:
-    """Move the run to the handle's flow, or raise `DefinitionMismatch`."""
+def adopt(self: BaseHandle[Any, Any], expected_revision: int | None = None) -> Op[int | None]:
+    """Move the run to the handle's flow, or raise `DefinitionMismatch`.
+
+    A run that is not at `expected_revision` is left alone. Returns the revision to expect next.
+    """
     store = self._store
     for pause in _PAUSES:
         loaded = yield from self._load()
         adopter = yield from adopter_for(self, (yield from self._graph(loaded.run.fingerprint)))
-        if adopter is None or loaded.run.ending:
-            return
+        has_changed = expected_revision not in (None, loaded.run.revision)
+        if adopter is None or loaded.run.ending or has_changed:
+            return expected_revision
         yield from store.register(adopter.move.new)
         inbox = (yield from store.messages(self.scope, self.id)) if loaded.inbox else ()
         if (yield from store.adopt(adopter.move.new, _adoption(adopter, loaded, inbox))):
-            return
+            return None if expected_revision is None else expected_revision + 1
         yield from store.park(Mark("moments", self.scope, self.id, loaded.run.revision), pause)
     raise DefinitionMismatch(
         f"run {self.id!r} must be adopted to take this value, and a worker of an older version is "
