@@ -1,11 +1,12 @@
 """Changing a flow while its runs wait."""
 
 from datetime import date
+from typing import Annotated
 
 import attrs
 import pytest
 
-from stepwell import END, START, Ask, Flow, Retry, Wait, errors
+from stepwell import END, START, Ask, Flow, Retry, Wait, errors, reducers
 from stepwell.events import Adopted, Undone
 from tests.support.flows import F, State, boom, events, failure, result
 from tests.support.waiting import parked, reaching, until
@@ -390,3 +391,21 @@ def test_the_expected_revision_of_a_resolve_is_that_before_the_adoption(world):
     assert run.describe().revision == revision
     run.resolve(result={"n": 7}, expected_revision=revision)
     assert result(run).n == 7
+
+
+def test_a_first_write_stays_the_first_when_its_field_is_renamed(world):
+    def build(field, **options):
+        kind = Annotated[str | None, reducers.first()]
+        state = attrs.make_class("S", {field: attrs.field(type=kind, default=None)}, frozen=True)
+        flow = Flow("order", state, output=field, **options)
+        flow.signal("go")
+        flow.node(lambda state: {field: "ann"}, name="early")
+        flow.node(lambda state: Wait("go"), name="wait")
+        flow.chain(START, "early", "wait", flow.node(lambda state: {field: "bob"}, name="late"))
+        return flow
+
+    old = build("winner")
+    new = build("champion", version="2", upgrade={None: lambda s: {"champion": s["winner"]}})
+    _, run = over(world, old, new, {"winner": None})
+    run.signal("go")
+    assert result(run) == "ann"

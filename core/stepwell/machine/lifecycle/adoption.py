@@ -10,13 +10,14 @@ from typing import TypeVar
 
 import attrs
 
+from stepwell.graph.fields import Field
 from stepwell.graph.graph import TIMEOUT, Graph
 from stepwell.graph.lineage import Lineage
 from stepwell.graph.parts import START
 from stepwell.graph.transition import OTHER_KIND, Transition, transition
 from stepwell.machine.draft import Draft
 from stepwell.machine.model.commands import Adopt
-from stepwell.machine.model.events import Adopted
+from stepwell.machine.model.events import Adopted, Sealed
 from stepwell.machine.model.messages import Message, RunOutcome, Signalled
 from stepwell.machine.model.patches import difference
 from stepwell.machine.model.results import Calls, NodeResult, WaitRequest
@@ -24,6 +25,7 @@ from stepwell.machine.model.run import MailboxSignal, OpenWait, Place, Progress,
 from stepwell.machine.step.children import item_shape
 from stepwell.values.conversion import conversion
 from stepwell.values.shape import Json, Misfit
+from stepwell.values.text import same
 
 _MOST_NAMED = 10
 _Signal = TypeVar("_Signal", MailboxSignal, Signalled)
@@ -43,6 +45,23 @@ def adopt(draft: Draft, command: Adopt) -> None:
     place, changes = Place(**changed) if changed else None, difference(run.state, moved.state)
     fingerprint, renamed = draft.graph.fingerprint, dict(command.renamed)
     draft.emit(Adopted(fingerprint, changes, command.upgraded, place, renamed, command.actor))
+    _carry_seals(draft, run)
+
+
+def _carry_seals(draft: Draft, old: Run) -> None:
+    """A `first()` field that has had its write stays closed if an upgrade renames it."""
+    fields, state = draft.graph.fields, draft.run.state
+    added = [n for n, field in fields.items() if n not in old.state and _keeps_first(field)]
+    for gone in [name for name in old.sealed if name not in fields]:
+        draft.emit(Sealed(gone, False))
+        # Format 1 has left the seals of fields that were gone already.
+        for name in added if gone in old.state else ():
+            if name not in draft.run.sealed and same(state[name], old.state[gone]):
+                draft.emit(Sealed(name))
+
+
+def _keeps_first(field: Field) -> bool:
+    return field.reducer is not None and field.reducer.kind == "first"
 
 
 def why_not_adoptable(move: Transition, run: Run, inbox: Sequence[Message] = ()) -> str | None:
