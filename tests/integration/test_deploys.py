@@ -1,6 +1,7 @@
 """Rolling deploys and rollbacks on workers, and `check`, `adopt` and `status`."""
 
 import threading
+from datetime import date
 
 import attrs
 import pytest
@@ -207,3 +208,24 @@ def test_a_tenants_newer_code_may_adopt_its_run_to_send_a_value(secured, roles):
     client.run(new, run.id).signal("set", 7)
     assert client.run(new, run.id).describe().fingerprint == new.fingerprint
     assert counts(secured.admin(roles.app).check([new])[0]) == {"current": 1}
+
+
+@pytest.mark.parametrize("adopter", ["worker", "admin"])
+def test_a_signal_that_comes_in_the_course_of_an_adoption_keeps_its_type(db, adopter):
+    def build(annotation, **options):
+        state = attrs.make_class("S", {"n": attrs.field(type=annotation)}, frozen=True)
+        return shop(first=lambda state: Wait("set"), state=state, output="n", **options)
+
+    def upgrade(state):
+        run.signal("set", day, id="once")
+        return {"n": "none"}
+
+    day = date(2030, 1, 31)
+    [run] = park(db, build(date), {"n": "2000-01-01"})
+    new = build(date | str, version="2", upgrade={None: upgrade})
+    if adopter == "admin":
+        assert counts(db.admin().adopt([new])[0]) == {"upgraded": 1}
+    else:
+        run.signal("go")
+    db.serve([new], poll=0.02)
+    assert result(db.client().run(new, run.id)) == day

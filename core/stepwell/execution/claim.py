@@ -249,6 +249,8 @@ class Claim:
         host, run = self._host, self.run
         found = examine(successors(host.lineage(graph.name), graph, host.deployed()), run, inbox)
         if not isinstance(found, Stranded):
+            if self._advance.left_behind is not None:
+                found[1].inbox_size = None  # Or the messages that did not fit would always void it.
             self._advance.mismatch, self._adoption = None, found
             return
         self._advance.mismatch, self._adoption = str(found), None

@@ -87,7 +87,8 @@ class Adopter:
         if self.steps:
             self._check_results(run, moved)
         rejections = validate_inbox(self.program, moved, signals) if signals else None
-        return Adopt(moved, bool(self.steps), self.move.nodes, signals, rejections, actor)
+        size = None if self.move.keeps_signals else len(inbox)
+        return Adopt(moved, bool(self.steps), self.move.nodes, signals, rejections, actor, size)
 
     def keeps_meaning(
         self, run: Run, writes: Sequence[NodeResult], new_writes: Sequence[NodeResult]

@@ -72,6 +72,21 @@ class Transition:
             return self.new.fields[new_field].write.check(value)
         return self.write(field, new_field, value)
 
+    @functools.cached_property
+    def keeps_signals(self) -> bool:
+        """Whether `new` reads every signal as it was sent to a run of `old`."""
+        old, new = self.old, self.new
+        for name, field in old.signals.items():
+            if (new_name := new.signal_named(name)) not in new.signals:
+                return False
+            new_field = new.signals[new_name]
+            if field is None or new_field is None:
+                if field != new_field:
+                    return False
+            elif conversion(old.fields[field].write, new.fields[new_field].write).differs:
+                return False
+        return True
+
     def obstacles(self, at: frozenset[str], arrived: frozenset[tuple[str, str]]) -> set[str]:
         """What the routes of `new` lack for a run that stands at these nodes of `old`."""
         if (at, arrived) not in self._obstacles:

@@ -30,6 +30,7 @@ class Draft:
         "events",
         "graph",
         "horizon",
+        "inbox_size",
         "items",
         "messages",
         "now",
@@ -46,6 +47,7 @@ class Draft:
         self.items: list[tuple[str, Json]] = []
         self.taken: Sequence[Message] = ()
         self.horizon: int | None = None
+        self.inbox_size: int | None = None
 
     def emit(self, event: Event) -> None:
         apply(self.run, event)
@@ -70,4 +72,5 @@ class Draft:
             self.items,
             self.taken,
             self.horizon,
+            self.inbox_size,
         )

@@ -13,6 +13,7 @@ from stepwell.graph.graph import Graph
 from stepwell.machine import Moment
 from stepwell.machine.lifecycle.suspension import clears_lost_history
 from stepwell.machine.model.events import Permitted
+from stepwell.times import SECOND
 from stepwell.values.text import dumps
 from stepwell_postgres.store import hints
 from stepwell_postgres.store.identity import Identity
@@ -20,6 +21,8 @@ from stepwell_postgres.transport.requests import array, call
 
 Verdict: TypeAlias = str
 """One of those that `commit_moments` lists, or "ok"."""
+_YEAR = 365 * 86_400 * SECOND
+"""A horizon this far ahead counts every message as early."""
 _LONGEST_OUTCOME = 1_500
 """A longer outcome is not copied to the run's row. A client folds the run to read it."""
 
@@ -52,6 +55,8 @@ def entry_of(graph: Graph, moment: Moment, token: int, give_up: bool, stops: int
         row["stops"] = stops
     if (horizon := moment.horizon) is not None:
         row |= {"horizon": horizon, "early": sum(message.at <= horizon for message in moment.taken)}
+    if moment.inbox_size is not None:
+        row |= {"horizon": moment.at + _YEAR, "early": moment.inbox_size}
     if run.ending:
         row["ending"] = run.ending
         if len(outcome := dump_outcome(run.outcome(graph.output))) <= _LONGEST_OUTCOME:

@@ -45,6 +45,7 @@ def adopt(draft: Draft, command: Adopt) -> None:
     place, changes = Place(**changed) if changed else None, difference(run.state, moved.state)
     fingerprint, renamed = draft.graph.fingerprint, dict(command.renamed)
     draft.emit(Adopted(fingerprint, changes, command.upgraded, place, renamed, command.actor))
+    draft.inbox_size = command.inbox_size
     _carry_seals(draft, run)
 
 

@@ -113,6 +113,8 @@ class Adopt:
     """The inbox's signals in their new form, if they must be taken with the move to get it."""
     rejections: Rejections | None = None
     actor: str | None = None
+    inbox_size: int | None = None
+    """How many messages it was made with, if that graph could misread a signal beyond those."""
 
 
 @attrs.define

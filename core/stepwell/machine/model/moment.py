@@ -38,6 +38,8 @@ class Moment:
     """The messages that leave the inbox. A `Stop` that is not among them voids the moment."""
     horizon: int | None = None
     """The time of a timeout that fired. An untaken message from before it voids the moment."""
+    inbox_size: int | None = None
+    """If set, an inbox with more messages than this voids the moment."""
 
     @property
     def goes_on(self) -> bool:
