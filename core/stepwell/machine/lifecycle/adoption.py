@@ -46,12 +46,12 @@ def adopt(draft: Draft, command: Adopt) -> None:
     fingerprint, renamed = draft.graph.fingerprint, dict(command.renamed)
     draft.emit(Adopted(fingerprint, changes, command.upgraded, place, renamed, command.actor))
     draft.inbox_size = command.inbox_size
-    _carry_seals(draft, run)
+    _carry_seals(draft)
 
 
-def _carry_seals(draft: Draft, old: Run) -> None:
+def _carry_seals(draft: Draft) -> None:
     """A `first()` field that has had its write stays closed if an upgrade renames it."""
-    fields, state = draft.graph.fields, draft.run.state
+    old, fields, state = draft.base, draft.graph.fields, draft.run.state
     added = [n for n, field in fields.items() if n not in old.state and _keeps_first(field)]
     for gone in [name for name in old.sealed if name not in fields]:
         draft.emit(Sealed(gone, False))
