@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stepwell import START, Flow, Retry, Sleep, Wait, activity, errors
+from stepwell import START, Call, Flow, Retry, Sleep, Wait, activity, errors
 from stepwell.graph.lineage import Lineage, StoredVersion
 from stepwell.testing import Runner
 from tests.support.flows import State, boom, line, result
@@ -192,3 +192,28 @@ def test_a_held_write_does_not_slip_past_an_upgrade_of_its_field(field, status, 
 def test_an_exported_run_is_older_than_the_code_that_loads_it():
     old, new = line(lambda s: Sleep(9)), line(lambda s: Sleep(9), lambda s: {"n": 1})
     assert Runner([new]).load(new, Runner([old]).start(old, State()).export()).result().n == 1
+
+
+def test_a_retry_does_not_bring_back_a_write_from_before_an_upgrade():
+    child = line(lambda state: Sleep(50), name="child")
+
+    def build(slow, **options):
+        flow = Flow("flow", State, **options)
+        flow.node(lambda state: Call(child, State()), name="call")
+        flow.node(lambda state: None, name="fan")
+        flow.node(lambda state: {"n": 5}, name="quick")
+        flow.node(slow, name="slow", retry=Retry(2, delay=9))
+        flow.edge(START, ["call", "fan"])
+        flow.edge("fan", ["quick", "slow"])
+        return flow
+
+    runner = Runner([old := build(boom), child])
+    run = runner.start(old, State())
+    runner.restart([old])  # The run fails, but cannot end until its child has.
+    runner.advance(20)
+    in_cents = {None: lambda state: state | {"n": state["n"] * 100}}
+    runner.restart([new := build(lambda state: None, version="2", upgrade=in_cents), child])
+    runner.advance(1)
+    assert (run.describe().status, run.describe().fingerprint) == ("failed", new.fingerprint)
+    with pytest.raises(errors.CannotRetry, match="the upgrade has missed"):
+        run.retry()

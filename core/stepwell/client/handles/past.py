@@ -221,8 +221,11 @@ def _in_graph(self: BaseHandle[S, O], before: Run, graph: Graph) -> Op[Run]:
         (yield from self._graph(before.fingerprint)),
         (yield from self._store.lineage(graph.name)),
     )
+    move = transition(lineage, old, graph)
     try:
-        return carried(transition(lineage, old, graph), before, ())[0]
+        if move.upgrades and any(v.result and v.result.writes for v in before.visits.values()):
+            raise Stranded("the upgrade has missed a node's write; fork it instead")
+        return carried(move, before, ())[0]
     except Stranded as reason:
         raise CannotRetry(f"run {before.id!r} was adopted as it failed, and {reason}") from None
 
