@@ -51,5 +51,5 @@ def merge() -> Reducer:
 
 
 def sum() -> Reducer:
-    """A write is added to an int, a float, a `Decimal` or a `timedelta`."""
+    """A write is added to an int, a float, a `Decimal`, a `timedelta`, or a `Counter`'s counts."""
     return Reducer("sum")

@@ -3,8 +3,10 @@
 import dataclasses
 import enum
 import json
+from collections import Counter, OrderedDict, defaultdict, deque
 from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any, Literal, NamedTuple, TypedDict
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -44,6 +46,8 @@ JSON = st.recursive(
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=2),
     max_leaves=4,
 )
+PATHS = st.text("aB./\\ ", max_size=5)
+FACTORIES = [None, list, int, set, dict, float, str, tuple, frozenset, bool, bytes]
 LEAVES = [
     Case(type(None), st.none()),
     Case(bool, st.booleans()),
@@ -57,6 +61,12 @@ LEAVES = [
     Case(time, st.times(timezones=ZONES)),
     Case(datetime, st.datetimes(timezones=ZONES)),
     Case(timedelta, st.timedeltas()),
+    Case(Path, PATHS.map(Path)),
+    Case(PurePosixPath, PATHS.map(PurePosixPath)),
+    Case(
+        PureWindowsPath, st.sampled_from(["", "C:/a", "c:b", "//host/share/a"]).map(PureWindowsPath)
+    ),
+    Case(PurePath, PATHS.map(Path) | PATHS.map(PurePath) | st.just(PureWindowsPath("C:/a"))),
     Case(Colour, st.sampled_from(Colour)),
     Case(Access, st.integers(0, 3).map(Access)),
     Case(Literal["red", 1, True], st.sampled_from(["red", 1, True])),
@@ -67,6 +77,7 @@ LEAVES = [
 @st.composite
 def cases(draw, depth=3):
     kinds = ["leaf", "list", "tuple", "set", "dict", "pair", "record", "union", "union"]
+    kinds += ["deque", "counter", "ordered", "default"]
     kind = draw(st.sampled_from(kinds)) if depth else "leaf"
     if kind == "leaf":
         return draw(st.sampled_from(LEAVES))
@@ -76,6 +87,12 @@ def cases(draw, depth=3):
         return Case(tuple[one.annotation, ...], items.map(tuple), one.hashable)
     if kind == "set" and one.hashable:
         return Case(frozenset[one.annotation], items.map(frozenset))
+    if kind == "deque":
+        queues = st.builds(deque, items, st.none() | st.integers(0, 4))
+        return Case(deque[one.annotation], queues, hashable=False)
+    if kind == "counter" and one.hashable:
+        counts = st.lists(st.tuples(one.values, st.integers(-1, 2)), max_size=3).map(dict)
+        return Case(Counter[one.annotation], counts.map(Counter), hashable=False)
     if kind in ("list", "set"):
         return Case(list[one.annotation], items, hashable=False)
     two = draw(cases(depth - 1))
@@ -83,6 +100,12 @@ def cases(draw, depth=3):
     if kind == "dict" and one.hashable:
         entries = st.lists(pairs, max_size=3).map(dict)
         return Case(dict[one.annotation, two.annotation], entries, hashable=False)
+    if kind == "ordered" and one.hashable:
+        entries = st.lists(pairs, max_size=3).map(OrderedDict)
+        return Case(OrderedDict[one.annotation, two.annotation], entries, hashable=False)
+    if kind == "default" and one.hashable:
+        entries = st.builds(defaultdict, st.sampled_from(FACTORIES), st.lists(pairs, max_size=3))
+        return Case(defaultdict[one.annotation, two.annotation], entries, hashable=False)
     if kind == "union" and Any not in (one.annotation, two.annotation):
         members = one.annotation | two.annotation
         return Case(members, one.values | two.values, hashable)
@@ -121,7 +144,10 @@ def exactly(value):
     if isinstance(value, frozenset):
         return f"set{sorted(map(exactly, value))}"
     if isinstance(value, dict):
-        return f"dict{[(exactly(key), exactly(item)) for key, item in value.items()]}"
+        entries = [(exactly(key), exactly(item)) for key, item in value.items()]
+        return f"{type(value)}{getattr(value, 'default_factory', '')}{entries}"
+    if isinstance(value, deque):
+        return f"deque{value.maxlen}{[exactly(item) for item in value]}"
     if isinstance(value, list | tuple):
         return f"{type(value)}{[exactly(item) for item in value]}"
     if attrs.has(type(value)) or dataclasses.is_dataclass(value):

@@ -9,6 +9,7 @@ from stepwell.machine.model.events import Event, Patched
 from stepwell.machine.model.patches import Change, changed_by
 from stepwell.values import check_constraint, from_stored
 from stepwell.values.containers import Entries, Items, Members
+from stepwell.values.equipped import Equipped
 from stepwell.values.shape import Json, Shape
 
 _UNKNOWN = object()
@@ -101,5 +102,7 @@ class View:
 
 
 def _is_flat(shape: Shape) -> bool:
+    if isinstance(shape, Equipped):
+        shape = shape.contents
     is_container = isinstance(shape, Entries) or (isinstance(shape, Items) and not shape.frozen)
     return is_container and all(part.immutable for part in shape.parts())

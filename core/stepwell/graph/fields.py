@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import Annotated, Any, get_args, get_origin
 
@@ -12,9 +13,15 @@ from stepwell.errors import InvalidArgument
 from stepwell.graph.refs import field_name
 from stepwell.reducers import Reducer
 from stepwell.values.annotations import unwrapped
-from stepwell.values.containers import Entries, Items, Members
+from stepwell.values.containers import DICTS, Entries, Items, Members
+from stepwell.values.equipped import DefaultDict, Deque
 from stepwell.values.scalars import DECIMAL, FLOAT, INT, TIMEDELTA
 from stepwell.values.shape import Json, Misfit, Shape, calling, each, type_name
+
+_REMEDIES: dict[type, str] = {
+    Deque: ": a deque is written whole, and a list with append(keep=) keeps its last items",
+    DefaultDict: ": a defaultdict is written whole, so declare a plain dict or a Counter",
+}
 
 
 class Additions(Items):
@@ -54,6 +61,13 @@ class Additions(Items):
         return items
 
 
+class Updates(Entries):
+    """A write that is folded into a `Counter` or an `OrderedDict`. Any kind of dict will do."""
+
+    def encode(self, value: Any) -> Json:
+        return super().encode(dict(value.items()) if type(value) in DICTS else value)
+
+
 @attrs.frozen(eq=False)
 class Field:
     name: str
@@ -66,7 +80,10 @@ class Field:
         if self.reducer and self.reducer.kind in ("append", "union"):
             assert isinstance(self.shape, Items)
             return Additions(self.shape, self.reducer.by)
-        return self.shape
+        shape, is_folded = self.shape, self.reducer and self.reducer.kind in ("merge", "sum")
+        if is_folded and isinstance(shape, Entries) and shape.cls is not dict:
+            return Updates(shape.key, shape.value)
+        return shape
 
 
 def find_reducer(annotation: Any, shape: Shape) -> Reducer | None:
@@ -85,14 +102,19 @@ def find_reducer(annotation: Any, shape: Shape) -> Reducer | None:
         return None
     reducer = found[0]
     is_sequence = isinstance(shape, Items) and not isinstance(shape, Members)
+    is_counter = isinstance(shape, Entries) and shape.cls is Counter
     fits, needs = {
         "append": (is_sequence, "a list or a tuple[X, ...]"),
         "union": (isinstance(shape, Items), "a list, a tuple[X, ...] or a set"),
         "merge": (isinstance(shape, Entries), "a dict"),
-        "sum": (shape in (INT, FLOAT, DECIMAL, TIMEDELTA), "an int, float, Decimal or timedelta"),
+        "sum": (
+            is_counter or shape in (INT, FLOAT, DECIMAL, TIMEDELTA),
+            "an int, float, Decimal, timedelta or Counter",
+        ),
     }.get(reducer.kind, (True, ""))
     if not fits:
-        raise InvalidArgument(f"reducers.{reducer.kind}() needs {needs}, not {shape.name}")
+        remedy = _REMEDIES.get(type(shape), "")
+        raise InvalidArgument(f"reducers.{reducer.kind}() needs {needs}, not {shape.name}{remedy}")
     if reducer.by is None:
         return reducer
     assert isinstance(shape, Items)

@@ -13,9 +13,10 @@ from typing import Any, TypeAlias
 from stepwell.errors import DecodeError, InvalidArgument
 from stepwell.graph.refs import Guard, Ref, target
 from stepwell.values import to_stored
-from stepwell.values.containers import ANY, Entries, Items, Members
+from stepwell.values.containers import ANY, DICTS, Entries, Items, Members
 from stepwell.values.custom import Opaque
 from stepwell.values.descriptors import NAMED
+from stepwell.values.equipped import ITEMS, Equipped
 from stepwell.values.records import Instance, Record
 from stepwell.values.scalars import BOOL, FLOAT, INT, SCALARS, STR, Choice
 from stepwell.values.shape import Json, Misfit, Shape, Step
@@ -90,6 +91,9 @@ def describe_field(field: object, state: Instance) -> tuple[Json, Shape]:
             raise InvalidArgument(f"{field!r}: {whole.name} has no field {step!r}{agreed}")
         path.append(step)
         shape = part
+        if isinstance(equipped := without_none(shape), Equipped):
+            path.append(ITEMS)
+            shape = equipped.contents
     return {"field": path}, shape
 
 
@@ -105,6 +109,8 @@ def _constant(value: object, shape: Shape, place: str) -> tuple[Json, Shape]:
     similar = (set, frozenset) if isinstance(whole, Members) else (list, tuple)
     if isinstance(whole, Items) and type(value) in similar:
         value = whole.cls(value)
+    if isinstance(whole, Entries) and isinstance(value, dict) and type(value) in DICTS:
+        value = whole.holding(value)
     return {"value": to_stored(shape, value, place)}, shape
 
 

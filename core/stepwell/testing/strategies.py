@@ -10,9 +10,10 @@ from stepwell.errors import StepwellError
 from stepwell.values import to_stored
 from stepwell.values.containers import Entries, Fixed, Items
 from stepwell.values.custom import Custom
+from stepwell.values.equipped import Equipped
 from stepwell.values.models import Model
 from stepwell.values.records import Instance, Record
-from stepwell.values.scalars import Choice, Scalar
+from stepwell.values.scalars import Choice, PathText, Scalar
 from stepwell.values.shape import Json, Shape
 from stepwell.values.unions import Nullable, OneOf
 
@@ -39,6 +40,8 @@ def _values(shape: Shape) -> st.SearchStrategy[Any]:
     match shape:
         case Scalar() if shape.cls is datetime:
             return st.datetimes(timezones=st.just(UTC))
+        case PathText():
+            return st.text("ab./", max_size=2 * _MOST_ITEMS).map(shape.cls)
         case Scalar() | Model() | Custom():
             return st.from_type(shape.cls)
         case Choice():
@@ -48,7 +51,10 @@ def _values(shape: Shape) -> st.SearchStrategy[Any]:
         case Fixed():
             return st.tuples(*map(_values, shape.items))
         case Entries():
-            return st.dictionaries(_values(shape.key), _values(shape.value), max_size=_MOST_ITEMS)
+            keys, values = _values(shape.key), _values(shape.value)
+            return st.dictionaries(keys, values, max_size=_MOST_ITEMS).map(shape.holding)
+        case Equipped():
+            return _values(shape.contents)
         case Nullable():
             return st.none() | _values(shape.inner)
         case OneOf():

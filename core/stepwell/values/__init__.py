@@ -1,15 +1,20 @@
 """Strict values: each comes back from its stored JSON exactly, or is refused with its path."""
 
 import contextvars
+from collections import defaultdict, deque
+from pathlib import Path
 from typing import Any
 
 from stepwell.errors import DecodeError, InvalidValue, StepwellError
 from stepwell.limits import MAX_BYTES_CEILING
 from stepwell.values.annotations import Shapes
 from stepwell.values.constraints import READING_BACK, Constrained
+from stepwell.values.containers import DICTS
 from stepwell.values.conversion import conversion
+from stepwell.values.custom import REGISTRATIONS
+from stepwell.values.equipped import ITEMS, setting_of
 from stepwell.values.records import READING_NEWER
-from stepwell.values.scalars import SCALARS
+from stepwell.values.scalars import PATH, SCALARS
 from stepwell.values.shape import Convert, Json, Misfit, Records, Shape, Unstorable
 from stepwell.values.sizes import screen_size
 from stepwell.values.text import dumps, same, too_deep
@@ -65,16 +70,24 @@ def by_own_type(value: Any, place: str) -> Json:
 
 
 def _by_own_type(value: Any, place: str) -> Json:
+    cls = type(value)
+    if cls is PATH.cls and cls not in REGISTRATIONS:
+        cls = Path  # That is the name by which it may have been registered.
     try:
-        if type(value) in (list, tuple, set, frozenset):
+        if cls in REGISTRATIONS:
+            return to_stored(Shapes().of(cls), value, place)
+        if cls in (deque, defaultdict):
+            items = _by_own_type(list(value) if cls is deque else dict(value), place)
+            return {ITEMS: items, **_convert(setting_of, value, place, InvalidValue)}
+        if cls in (list, tuple, set, frozenset):
             return [_by_own_type(item, place) for item in value]
-        if type(value) is dict:
+        if cls in DICTS:
             keys = (_by_own_type(key, place) for key in value)
             texts = (key if type(key) is str else dumps(key) for key in keys)
             return {
                 text: _by_own_type(v, place) for text, v in zip(texts, value.values(), strict=True)
             }
-        return to_stored(SCALARS.get(type(value)) or Shapes().of(type(value)), value, place)
+        return to_stored(SCALARS.get(cls) or Shapes().of(cls), value, place)
     except Unstorable as error:
         raise InvalidValue(f"{place}: {error}") from None
     except RecursionError:

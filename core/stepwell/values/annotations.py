@@ -4,11 +4,12 @@ import enum
 import operator
 import types
 import typing
-from collections import abc
+from collections import Counter, OrderedDict, abc, defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from datetime import date, datetime
 from decimal import Decimal
 from functools import partial, reduce
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import (
     Annotated,
     Any,
@@ -30,11 +31,12 @@ from typing_extensions import ReadOnly, is_typeddict
 
 from stepwell.values import constraints, models
 from stepwell.values.constraints import Constraint
-from stepwell.values.containers import ANY, Anything, Entries, Fixed, Items, Members
+from stepwell.values.containers import ANY, DICTS, Anything, Entries, Fixed, Items, Members
 from stepwell.values.custom import REGISTRATIONS, Custom, Registration
+from stepwell.values.equipped import DefaultDict, Deque
 from stepwell.values.hints import read_hints
 from stepwell.values.records import Instance, Record, is_class_with_fields, is_named_tuple
-from stepwell.values.scalars import NONE, SCALARS, STR, Choice
+from stepwell.values.scalars import INT, NONE, PATH, SCALARS, STR, Choice
 from stepwell.values.shape import Shape, Unstorable
 from stepwell.values.unions import Nullable, OneOf, without_none
 
@@ -47,6 +49,7 @@ _STORED_ALIKE_BY_PYDANTIC = (type(None), bool, int, float, str, Decimal, UUID, d
 _CONCRETE: dict[type, type] = {
     **dict.fromkeys([abc.Iterable, abc.Collection, abc.Sequence, abc.MutableSequence], list),
     **dict.fromkeys([abc.Mapping, abc.MutableMapping], dict),
+    Path: PATH.cls,
 }
 _LITERAL = "Literal"
 
@@ -107,8 +110,8 @@ class Shapes:
                 return constraints.unless_none(next(filter(None, found)))
             return constraints.on_members([*zip(map(self.of, args), found, strict=True)])
         cls = _CONCRETE.get(origin, origin)
-        if cls is dict:
-            keys, values = found
+        if cls in DICTS:
+            keys, values = (found[0], None) if cls is Counter else found
             return constraints.all_of(
                 [
                     keys
@@ -120,7 +123,7 @@ class Shapes:
             return constraints.all_of(
                 constraints.at_position(n, c) for n, c in enumerate(found) if c
             )
-        if cls in (list, tuple, set, frozenset) and found[0]:
+        if cls in (list, tuple, set, frozenset, deque) and found[0]:
             return constraints.on_parts(enumerate, found[0])
         raise Unstorable(
             f"a constraint in a type argument of {cls.__name__} cannot be enforced: "
@@ -191,6 +194,16 @@ class Shapes:
             return self._once(Members, cls, args[0] if args else ANY)
         if cls is dict and len(args) in (0, 2):
             return self._once(Entries, *(args or (STR, ANY)))
+        if cls is OrderedDict and len(args) in (0, 2):
+            return self._once(Entries, *(args or (STR, ANY)), cls)
+        if cls is Counter and len(args) < 2:
+            return self._once(Entries, args[0] if args else STR, INT, cls)
+        if cls is defaultdict and len(args) in (0, 2):
+            return self._once(DefaultDict, *(args or (STR, ANY)))
+        if cls is deque:
+            return self._once(Deque, args[0] if args else ANY)
+        if cls is PurePath:  # No value has just this class, so each must say which it has.
+            return self._union([self.of(kind) for kind in (Path, PurePosixPath, PureWindowsPath)])
         if issubclass(cls, enum.Flag):
             return self._once(_flag, cls)
         if issubclass(cls, enum.Enum):

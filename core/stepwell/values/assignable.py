@@ -3,9 +3,12 @@
 from stepwell.values.containers import Anything, Entries, Fixed, Items
 from stepwell.values.custom import Opaque
 from stepwell.values.records import Record
-from stepwell.values.scalars import FLOAT, INT, NONE, STR, Choice
+from stepwell.values.scalars import FLOAT, INT, NONE, STR, Choice, PathText
 from stepwell.values.shape import Misfit, Shape, each
 from stepwell.values.unions import OneOf, without_none
+
+_A_PATH = Opaque("a path", STR)
+"""What the descriptor of a path is read as."""
 
 
 def assignable(source: Shape, target: Shape, assumed: frozenset[object] = frozenset()) -> bool:
@@ -16,6 +19,7 @@ def assignable(source: Shape, target: Shape, assumed: frozenset[object] = frozen
     if source is NONE:
         return type(None) in target.kinds
     source, target = without_none(source), without_none(target)
+    source, target = (_A_PATH if isinstance(s, PathText) else s for s in (source, target))
     if source is target or (source, target) in assumed:
         return True
     assumed |= {(source, target)}

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
@@ -148,15 +149,23 @@ class Fixed(Shape):
         return self.items
 
 
+DICTS = (dict, Counter, OrderedDict, defaultdict)
+"""The classes that an `Entries` may have."""
+
+
 class Entries(Shape):
-    """A dict, stored as an object. A key that is not stored as a string is its JSON text."""
+    """A dict, stored as an object. A key that is not stored as a string is its JSON text.
+
+    A `Counter` and an `OrderedDict` are stored and described as a dict is.
+    """
 
     kinds = frozenset([dict])
     frozen = False
 
-    def __init__(self, key: Shape, value: Shape) -> None:
-        self.key, self.value = key, value
-        self.name = f"dict[{key.name}, {value.name}]"
+    def __init__(self, key: Shape, value: Shape, cls: type[Any] = dict) -> None:
+        self.key, self.value, self.cls = key, value, cls
+        arguments = key.name if cls is Counter else f"{key.name}, {value.name}"
+        self.name = f"{cls.__name__}[{arguments}]"
         self._plain_keys = key.kinds == {str}
 
     def encode_key(self, key: Any) -> str:
@@ -172,16 +181,23 @@ class Entries(Shape):
         return text if self._plain_keys else calling(json.loads, STR.decode(text))
 
     def encode(self, value: Any) -> Json:
-        if type(value) is not dict:
+        if type(value) is not self.cls:
             raise self.misfit(value)
         return _each_entry(self.encode_key, self.value.encode, value)
 
     def decode(self, stored: Json) -> Any:
-        return _each_entry(
+        entries = _each_entry(
             lambda text: self.key.decode(self.parse_key(text)),
             self.value.decode,
             as_dict(self, stored),
         )
+        return entries if self.cls is dict else self.holding(entries)
+
+    def holding(self, entries: dict[Any, Any]) -> Any:
+        """A value of this shape's class with these entries."""
+        value = self.cls()
+        value.update(entries)
+        return value
 
     def check(self, stored: Json) -> Json:
         checked = _each_entry(

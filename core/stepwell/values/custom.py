@@ -1,6 +1,7 @@
 """Types that users teach Stepwell to store."""
 
 from collections.abc import Callable, Hashable, Iterable
+from pathlib import PurePath
 from typing import Any, TypeVar
 
 import attrs
@@ -23,6 +24,11 @@ class Registration:
 
 REGISTRATIONS: dict[type, Registration] = {}
 
+# Paths once had to be registered, and flows that did so keep their stored form.
+_BUILT_IN = {list, tuple, set, frozenset, dict} | {
+    cls for cls in SCALARS if not issubclass(cls, PurePath)
+}
+
 
 def register_type(
     cls: type[T],
@@ -37,7 +43,7 @@ def register_type(
     Call it before a flow that uses `cls` compiles. With `immutable`, nodes share one decoded
     value; otherwise each attempt gets its own.
     """
-    if not isinstance(cls, type) or cls in (*SCALARS, list, tuple, set, frozenset, dict):
+    if not isinstance(cls, type) or cls in _BUILT_IN:
         raise InvalidArgument(f"register_type takes a class that is not built in, not {cls!r}")
     if not callable(encode) or not callable(decode):
         raise InvalidArgument("register_type takes functions for encode= and decode=")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import reprlib
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable
 from contextvars import ContextVar
 from functools import cached_property
@@ -17,7 +18,9 @@ from stepwell.values.containers import ANY, as_dict
 from stepwell.values.hints import read_signature
 from stepwell.values.shape import Convert, Json, Misfit, Records, Shape, Step, Unstorable, calling
 
-EMPTY_FACTORIES = (list, dict, set, frozenset, tuple, str, bytes, int, float, bool)
+EMPTY_BUILT_INS = (list, dict, set, frozenset, tuple, str, bytes, int, float, bool)
+"""The factories that a `defaultdict` may have. Its descriptor lists them, so they cannot change."""
+EMPTY_FACTORIES = (*EMPTY_BUILT_INS, Counter, OrderedDict, defaultdict, deque)
 """Default factories that are known to give the same value every time."""
 
 READING_NEWER = ContextVar("reading_newer", default=False)

@@ -8,6 +8,7 @@ import reprlib
 from collections.abc import Hashable, Iterable
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Context, Decimal, InvalidOperation
+from pathlib import Path, PurePath, PurePosixPath, PureWindowsPath
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -149,6 +150,33 @@ class _Spelled(Scalar):
             raise Misfit(f"{reprlib.repr(stored)} is not a valid {self.name}{hint}") from None
 
 
+class PathText(_Spelled):
+    """A path. It is described as a registered type that is stored as a string.
+
+    So the stored text is what is checked and compared, with the flow's code or without it.
+    """
+
+    def __init__(self, cls: type[PurePath], name: str) -> None:
+        super().__init__(cls, _spell_path, cls, None)
+        self.name = name
+
+    def check(self, stored: Json) -> Json:
+        return STR.check(stored)
+
+    def comparable(self, stored: Json) -> Hashable:
+        return STR.comparable(stored)
+
+    def describe(self, records: Records) -> Json:
+        return {"custom": STR.describe(records)}
+
+
+def _spell_path(value: PurePath) -> Json:
+    text = str(value)
+    if type(value)(text).parts != value.parts:
+        raise Misfit(f"{reprlib.repr(text)} would come back as another path")
+    return STR.encode(text)
+
+
 def _spell_clock(value: datetime | time) -> str:
     """ISO 8601, then suffixes as in RFC 9557: the zone, and a fold that no offset tells."""
     zone, text = value.tzinfo, value.isoformat()
@@ -207,10 +235,14 @@ DECIMAL = _Spelled(
     format="decimal",
 )
 TIMEDELTA = _Spelled(timedelta, _spell_duration, _parse_duration, "timedelta", format="duration")
+PATH = PathText(type(Path()), "Path")
+"""Of the class that `Path()` makes here. Its name, a union's tag, is the same on every system."""
 SCALARS: dict[type, Scalar] = {
     shape.cls: shape
     for shape in [
-        *(NONE, BOOL, INT, FLOAT, STR, DECIMAL, TIMEDELTA),
+        *(NONE, BOOL, INT, FLOAT, STR, DECIMAL, TIMEDELTA, PATH),
+        PathText(PurePosixPath, "PurePosixPath"),
+        PathText(PureWindowsPath, "PureWindowsPath"),
         _Spelled(
             bytes,
             lambda value: base64.b64encode(value).decode(),

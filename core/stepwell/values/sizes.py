@@ -8,12 +8,15 @@ What passes is at most a small multiple of the limit, and `measure` then finds i
 import dataclasses
 import enum
 import functools
+from collections import deque
 from collections.abc import Collection
 from decimal import Decimal
+from pathlib import PurePath
 from typing import Any
 
 import attrs
 
+from stepwell.values.containers import DICTS
 from stepwell.values.custom import REGISTRATIONS
 from stepwell.values.text import over_limit, too_deep
 
@@ -42,9 +45,9 @@ def _least(value: Any, room: int, seen: dict[int, int]) -> int:
     if (size := seen.get(id(value))) is not None:
         return size
     parts: Collection[Any]
-    if kind in _SEQUENCES:
+    if kind in _SEQUENCES or (kind is deque and kind not in REGISTRATIONS):
         parts, size = value, 1
-    elif kind is dict:
+    elif kind is dict or (kind in DICTS and kind not in REGISTRATIONS):
         parts, size = value.values(), 1
         for key in value:
             size += len(key) + 3 if type(key) is str else _least(key, room - size, seen) + 3
@@ -58,6 +61,8 @@ def _least(value: Any, room: int, seen: dict[int, int]) -> int:
         return len(str(value))
     elif REGISTRATIONS and not REGISTRATIONS.keys().isdisjoint(kind.__mro__):
         parts, size = (), _least_registered(value, room)
+    elif isinstance(value, PurePath):
+        return len(str(value))
     elif names := _field_names(kind):
         parts = [getattr(value, name, None) for name in names]
         size = 0 if names == ("root",) else sum(map(len, names))  # A root model stores no name.

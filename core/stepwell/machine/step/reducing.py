@@ -71,6 +71,8 @@ def _reduce(field: Field, current: Json, value: Json) -> list[Change]:
     match reducer.kind:
         case "last" | "first":
             return _set(name, current, value)
+        case "sum" if isinstance(field.shape, Entries):
+            return _add_counts(name, field.shape, current, value)
         case "sum":
             one, other = field.shape.decode(current), field.shape.decode(value)
             total = _EXACT.add(one, other) if field.shape is DECIMAL else one + other
@@ -94,6 +96,14 @@ def _merge(name: str, shape: Entries, current: Json, entries: Json) -> list[Chan
         spellings = {shape.comparable_key(key): key for key in current}
         puts = [[spellings.get(shape.comparable_key(key), key), value] for key, value in puts]
     return _unless_empty(Change("put", name, puts))
+
+
+def _add_counts(name: str, shape: Entries, current: Json, counts: Json) -> list[Change]:
+    """As `Counter.update` does, this keeps a count that falls to zero or below."""
+    return [
+        Change("put", name, [[key, INT.encode(current.get(key, 0) + n)] for key, n in put.value])
+        for put in _merge(name, shape, current, counts)
+    ]
 
 
 def _union(name: str, shape: Additions, current: list[Json], items: list[Json]) -> list[Change]:
