@@ -25,11 +25,19 @@ class Failure:
     run_id: str | None = None
     exception: Any = attrs.field(default=None, eq=False, repr=False, metadata={NOT_A_VALUE: True})
     """For the engine: what a calling workflow rebuilds the exception from."""
+    standing: tuple[str, ...] = attrs.field(
+        default=(), eq=False, repr=False, metadata={NOT_A_VALUE: True}
+    )
+    """In a run's failure: the failed nodes that may have had an effect and were not undone."""
 
     def __str__(self) -> str:
+        text = self.message
         if self.type:
-            return printable(f"node {self.node!r} raised {self.type}: {self.message}")
-        return printable(self.message)
+            text = f"node {self.node!r} raised {self.type}: {text}"
+        if self.standing:
+            nodes = " and ".join(f"node {node!r}" for node in self.standing)
+            text += f"; {nodes} may have had an effect that was not undone (see undo_on_failure=)"
+        return printable(text)
 
 
 @attrs.frozen

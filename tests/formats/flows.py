@@ -241,13 +241,19 @@ plain.node(lambda state: Map(part, _parts(state.mode, ""), into=F.results), name
 plain.edge(START, "spawn")
 
 
+def _book(state, ctx):
+    if state.mode == "doubt":
+        raise ConnectionResetError
+    return _mark(state, ctx)
+
+
 def _undo_book(state, ctx):
     if state.mode == "bad undo":
         _until_mended(state, ctx)
 
 
 saga = _flow("saga")
-saga.node(_mark, name="book", undo=_undo_book, undo_retry=AT_ONCE)
+saga.node(_book, name="book", undo=_undo_book, undo_retry=AT_ONCE)
 
 
 @saga.node(effect="once", undo=lambda state: None, timeout=1)

@@ -138,7 +138,7 @@ class Maker(contextlib.ExitStack):
         self.settled(f.plain, "fail").retry()
 
     def sagas(self):
-        for mode in ("", "fail", "bad undo", "unknown"):
+        for mode in ("", "fail", "bad undo", "unknown", "doubt"):
             self.settled(f.saga, mode)
         self.settled(f.saga, "bad undo", "undone by hand").resolve(result=None, **SIGNED)
         self.settled(f.saga, "unknown", "resolved").resolve(result={"total": 5}, **SIGNED)

@@ -6,7 +6,7 @@ from typing import Any, Literal, assert_never
 import attrs
 
 from stepwell import Failure, events
-from stepwell_console.words import brief, cause, counted, shorten
+from stepwell_console.words import brief, cause, counted, shorten, standing
 
 Tone = Literal["plain", "quiet", "change", "good", "wait", "bad"]
 _MOST_CHILDREN = 3
@@ -141,6 +141,8 @@ def _line(event: events.Event) -> Line | None:
             how = "to be tried again" if event.result is None else "with a result"
             how = "as failed" if event.result and event.result.failure else how
             return Line(_signed(f"{subject(event)} was resolved {how}", event.reason, event.actor))
+        case events.LeftStanding():
+            return Line(standing(event.nodes), "wait")
         case events.Undoing():
             return Line(f"next: the undo of {event.node}", "quiet")
         case events.Undone():
@@ -177,6 +179,7 @@ def _line(event: events.Event) -> Line | None:
             | events.Settled()
             | events.Owed()
             | events.Excused()
+            | events.Doubted()
         ):
             return None
         case _:

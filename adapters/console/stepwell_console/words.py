@@ -95,6 +95,10 @@ def cause(failure: Failure) -> str:
     return f"{failure.type}: {failure.message}" if failure.type else failure.message
 
 
+def standing(nodes: tuple[str, ...]) -> str:
+    return f"{' and '.join(nodes)} may have had an effect that is not undone"
+
+
 def waiting(wait: Waiting) -> str:
     if wait.is_answered:
         return f"{wait.node} has its answer to {wait.question}, which a worker has yet to take"

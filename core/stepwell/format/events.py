@@ -76,6 +76,8 @@ EVENTS = {
     ),
     "owed": Layout(e.Owed, node="node", visit="visit", changes=Key("changes", [])),
     "excused": Layout(e.Excused, visit="visit"),
+    "doubted": Layout(e.Doubted, since=2, node="node"),
+    "left_standing": Layout(e.LeftStanding, since=2, nodes="nodes"),
     "undoing": Layout(e.Undoing, node="node", visit="visit", undoes="undoes"),
     "undone": Layout(e.Undone, node="node", undoes="undoes"),
     "suspended": Layout(e.Suspended, suspension="hindrance"),

@@ -76,6 +76,7 @@ RECORDS = [
         traceback=Key("traceback", ""),
         run_id=Key("run_id", None),
         exception=Key("exception", None, since=2),
+        standing=Key("standing", [], since=2),
     ),
     Layout(Change, op="op", field="field", value=Key("value", None)),
     Layout(RunOutcome, output=Key("output", None), failure=Key("failure", None)),
@@ -137,6 +138,7 @@ RECORDS = [
         interrupted=Key("cut", False),
         stuck=Key("stuck", None),
         result=Key("result", None),
+        doubtful=Key("doubtful", False, since=2),
     ),
     Layout(GivenAnswer, value="value", at="at"),
     Layout(
@@ -193,6 +195,7 @@ RECORDS = [
         pending_undos=Key("undos", None),
         undo_state=Key("undo_state", None),
         suspensions=Key("suspensions", None),
+        standing=Key("standing", None),
     ),
     Layout(
         Run,
@@ -221,6 +224,7 @@ RECORDS = [
         pending_undos=Key("debts", []),
         undo_state=Key("debt_state", {}),
         outdated_undos=Key("outdated_debts", 0),
+        standing=Key("standing", [], since=2),
         crashes=Key("crashes", 0),
         takeover_holder=Key("last_heir", None),
         isolated=Key("on_trial", False),

@@ -131,6 +131,7 @@ class _Compiler:
             [key, step is not None] for key, step in parts.upgrades.items() if key != EVERY_VERSION
         ]
         rare = {"upgrades": chain, "former_nodes": former_nodes, "former_signals": former_signals}
+        rare["undo_on_failure"] = sorted(n for n, v in self.nodes.items() if v.undo_on_failure)
         settings |= {key: value for key, value in rare.items() if value}
         return Program(
             graph=Graph(document, settings),

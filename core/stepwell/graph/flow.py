@@ -167,6 +167,7 @@ class Flow(Definition[S, O]):
         safe_errors: Sequence[type[BaseException]] | type[BaseException] = ...,
         undo: Callable[..., object] | None = ...,
         undo_retry: Retry | None = ...,
+        undo_on_failure: bool = ...,
         was: str | Sequence[str] = ...,
     ) -> Function: ...
     @overload
@@ -182,6 +183,7 @@ class Flow(Definition[S, O]):
         safe_errors: Sequence[type[BaseException]] | type[BaseException] = ...,
         undo: Callable[..., object] | None = ...,
         undo_retry: Retry | None = ...,
+        undo_on_failure: bool = ...,
         was: str | Sequence[str] = ...,
     ) -> Callable[[Function], Function]: ...
     def node(
@@ -197,6 +199,7 @@ class Flow(Definition[S, O]):
         safe_errors: Sequence[type[BaseException]] | type[BaseException] = (),
         undo: Callable[..., object] | None = None,
         undo_retry: Retry | None = None,
+        undo_on_failure: bool = False,
         was: str | Sequence[str] = (),
     ) -> Any:
         """Add a node, as a decorator or by a call. `timeout` bounds each attempt.
@@ -207,18 +210,21 @@ class Flow(Definition[S, O]):
         With `effect="once"` the node is never run again on a guess: unless it returns, or raises
         `Fail` or one of `safe_errors`, the run is suspended until it is resolved. `undo` is called
         like a node if the run later fails or is cancelled, under `undo_retry`, or else `retry`,
-        or else `Retry()`.
+        or else `Retry()`. With `undo_on_failure` it is also called for a visit that failed but may
+        have had its effect, since some attempt did not end in `Fail` or one of `safe_errors`.
 
         `was` gives its earlier names, so that runs of older versions keep their place at it.
         """
         for given in (retry, undo_retry):
             if not isinstance(given, Retry | None):
                 raise InvalidArgument(f"expected Retry(attempts=...), not {given!r}")
-        safe = _check_effect(effect, safe_errors)
+        safe = _check_effect(effect, safe_errors, has_undo=undo is not None)
         if undo_retry and undo is None:
             raise InvalidArgument("undo_retry= needs undo=")
+        if undo_on_failure and undo is None:
+            raise InvalidArgument("undo_on_failure= needs undo=")
         undo_retry = (undo_retry or retry or Retry()) if undo else None
-        options = (effect == "once", safe, undo, undo_retry, _former_names(was))
+        options = (effect == "once", safe, undo, undo_retry, _former_names(was), undo_on_failure)
         limit = None if timeout is None else seconds("a node's timeout", timeout)
 
         def add(function: Any, *, distinct: bool = False) -> Any:
@@ -302,12 +308,14 @@ class Flow(Definition[S, O]):
         return self._parts
 
 
-def _check_effect(effect: object, safe_errors: Any) -> tuple[type[BaseException], ...]:
+def _check_effect(
+    effect: object, safe_errors: Any, *, has_undo: bool
+) -> tuple[type[BaseException], ...]:
     if effect not in (None, "once"):
         raise InvalidArgument(f'effect= takes "once" or None, not {effect!r}')
     safe = exception_classes("safe_errors=", safe_errors)
-    if safe and effect is None:
-        raise InvalidArgument('safe_errors= needs effect="once"')
+    if safe and effect is None and not has_undo:
+        raise InvalidArgument('safe_errors= needs effect="once", or on a node undo=')
     return safe
 
 

@@ -85,6 +85,7 @@ class Graph:
         self.retries = {node: read_retry(stored) for node, stored in settings["retries"].items()}
         self.undos = {node: read_retry(stored) for node, stored in settings["undos"].items()}
         """The nodes that have an undo function, and its retries."""
+        self.undone_on_failure: frozenset[str] = frozenset(settings.get("undo_on_failure", ()))
         self.once: frozenset[str] = frozenset(settings["once"])
         plain = [(EVERY_VERSION, True)] if settings["has_upgrade"] else []
         self.upgrades: dict[str, bool] = dict(settings.get("upgrades", plain))

@@ -89,6 +89,7 @@ class Node:
     undo: Callable[..., Any] | None
     undo_retry: Retry | None
     was: tuple[str, ...]
+    undo_on_failure: bool = False
     earlier: tuple[Callable[..., Any], ...] = ()
     """The functions that it had before it was defined again. Edges may still name them."""
 

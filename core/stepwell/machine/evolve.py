@@ -9,6 +9,7 @@ from typing import Any, assert_never
 
 import attrs
 
+from stepwell.errors import Failure
 from stepwell.machine.model import events as e
 from stepwell.machine.model import undo_stack
 from stepwell.machine.model.patches import patched
@@ -124,9 +125,14 @@ def apply(run: Run, event: e.Event) -> None:
             undo_stack.push(run, event.node, event.visit, patched(run.state, event.changes))
         case e.Excused():
             undo_stack.excuse(run, event.visit)
+        case e.Doubted():
+            _update(run, event.node, doubtful=True)
+        case e.LeftStanding():
+            run.standing += event.nodes
+            _set_failure(run, run.failure)
         case e.Failed() | e.Cancelled():
             run.closing = "failed" if isinstance(event, e.Failed) else "cancelled"
-            run.failure = event.failure
+            _set_failure(run, event.failure)
             run.waits.clear()
         case e.Withdrawn():
             _leave_superstep(run, event.node)
@@ -141,7 +147,7 @@ def apply(run: Run, event: e.Event) -> None:
         case e.Closed():
             _end(run, run.closing or "failed")
         case e.Terminated():
-            run.failure = event.failure
+            _set_failure(run, event.failure)
             _end(run, "cancelled")
         case e.Suspended():
             if not run.suspensions:
@@ -181,12 +187,18 @@ def _update(run: Run, node: str, **changes: Any) -> None:
     run.visits[node] = attrs.evolve(run.visits[node], **changes)
 
 
+def _set_failure(run: Run, failure: Failure | None) -> None:
+    """A run's failure names what stands in that run, even if it came up from a child."""
+    run.failure = failure and attrs.evolve(failure, standing=run.standing)
+
+
 def _move_to(run: Run, place: Place) -> None:
     for name, part in attrs.asdict(place, recurse=False).items():
         if part is not None:
             setattr(run, name, part.copy() if type(part) is dict else part)
     if place.undo_state is not None:
         run.outdated_undos = 0
+    _set_failure(run, run.failure)
 
 
 def _next_attempt(run: Run, node: str, at: int) -> None:

@@ -158,6 +158,8 @@ def _print_run(cli: Invocation, run: Handle[Any, Any]) -> None:
             failure.run_id
         )
         _heading(out, f"Failure{where} ({failure.code})", failure.traceback or failure.message)
+        if failure.standing:
+            _heading(out, "Left standing", words.standing(failure.standing))
     questions = run.questions(descendants=6)
     for question in questions[:5]:
         _print_question(cli, run.id, question)

@@ -122,6 +122,7 @@ class _Carrier:
             mailbox={number: self.signal(signal) for number, signal in run.mailbox.items()},
             dead_end=run.dead_end and move.source(run.dead_end),
             pending_undos=tuple(attrs.evolve(u, node=move.node(u.node)) for u in run.pending_undos),
+            standing=tuple(dict.fromkeys(map(move.node, run.standing))),
             suspensions=tuple(
                 attrs.evolve(s, node=s.node and move.node(s.node)) for s in run.suspensions
             ),

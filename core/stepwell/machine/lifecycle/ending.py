@@ -8,6 +8,7 @@ from stepwell.machine.model import events as e
 from stepwell.machine.model.messages import Stop
 from stepwell.machine.step.barrier import cross
 from stepwell.machine.step.children import detach, settle_detached, stop_children
+from stepwell.machine.step.doubts import give_up_visit, leave_superstep_standing
 from stepwell.machine.step.reducing import preview
 
 
@@ -27,6 +28,7 @@ def stop(draft: Draft, order: Stop) -> None:
     if order.at_once:
         for wait in run.all_waits():
             stop_children(draft, wait, stop_for_children(order.actor))
+        leave_superstep_standing(draft)
         draft.emit(e.Terminated(failure, order.reason, order.actor))
     elif not run.closing:
         _cancel_children(draft, "its parent was cancelled")
@@ -70,6 +72,8 @@ def continue_ending(draft: Draft, running: Collection[str]) -> None:
                 # Its superstep never committed, but its effect happened.
                 changes, _ = preview(graph, run, visit.node, visit.result)
                 draft.emit(e.Owed(visit.node, visit.number, changes))
+        else:
+            give_up_visit(draft, visit)
         draft.emit(e.Withdrawn(visit.node))
     settle_detached(draft)
     if run.detached:

@@ -11,6 +11,7 @@ from stepwell.machine.model import events as e
 from stepwell.machine.model.commands import AttemptReport
 from stepwell.machine.model.results import NodeResult
 from stepwell.machine.model.run import Visit
+from stepwell.machine.step.doubts import doubt_attempt
 
 
 def take_reports(draft: Draft, reports: Sequence[AttemptReport]) -> dict[str, NodeResult]:
@@ -51,6 +52,8 @@ def _is_final_failure(draft: Draft, visit: Visit, report: AttemptReport, failure
     run, is_undo = draft.run, visit.undoes is not None
     retry = (draft.graph.undos if is_undo else draft.graph.retries).get(visit.node)
     may_retry = retry and visit.attempt < retry.attempts and not report.final
+    if not report.harmless:
+        doubt_attempt(draft, visit)
     if visit.permit and not report.harmless:
         mark_stuck(draft, visit, failure)
     elif retry and may_retry and (is_undo or visit.interrupted or not run.closing):

@@ -17,6 +17,7 @@ from stepwell.machine.model.commands import RetryRun
 from stepwell.machine.model.patches import difference
 from stepwell.machine.model.run import OpenWait, Run, Visit
 from stepwell.machine.step.children import child_prefix, without_outcomes
+from stepwell.machine.step.doubts import may_have_had_effect
 
 
 @attrs.frozen
@@ -110,6 +111,7 @@ def retry_run(draft: Draft, command: RetryRun) -> None:
         dead_end=before.dead_end,
         pending_undos=before.pending_undos,
         undo_state=before.undo_state,
+        standing=before.standing,
         ending=None,
         failure=None,
     )
@@ -118,10 +120,10 @@ def retry_run(draft: Draft, command: RetryRun) -> None:
 
 
 def _again(visit: Visit, *, blamed: bool) -> Visit:
-    """A visit keeps its number, and so its key."""
+    """A visit keeps its number, and so its key. What it may have done is still in doubt."""
     if visit.result and not visit.result.failure and not blamed:
         return visit
-    return Visit(visit.node, visit.number, visit.error)
+    return Visit(visit.node, visit.number, visit.error, doubtful=may_have_had_effect(visit))
 
 
 def _reopened(wait: OpenWait, retried: Collection[tuple[int, int]]) -> OpenWait:

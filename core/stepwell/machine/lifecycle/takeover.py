@@ -12,6 +12,7 @@ from stepwell.machine.model.messages import Message, Stop
 from stepwell.machine.model.moment import Moment
 from stepwell.machine.model.run import SUSPEND_AFTER
 from stepwell.machine.plan import due, needs_permit, plan, unfinished
+from stepwell.machine.step.doubts import can_be_undone
 
 
 def count_stops(inbox: Sequence[Message]) -> int:
@@ -48,8 +49,7 @@ def take_over(draft: Draft, advance: Advance) -> None:
         elif not needs_permit(graph, visit) and (crashed or visit.node in advance.abandoned):
             lost.append(visit.node)
     # Interrupted nodes run again even if the run is cancelled, so that their work can be undone.
-    feeds_undo = graph.kind.is_undone_by_parent and run.parent is not None and run.parent.has_undo
-    interrupted = tuple(node for node in lost if feeds_undo or node in graph.undos)
+    interrupted = tuple(node for node in lost if can_be_undone(draft, node))
     if crashed and lost:
         draft.emit(e.Crashed(advance.holder, interrupted, advance.stall))
         if run.crashes >= SUSPEND_AFTER:

@@ -284,6 +284,20 @@ class Excused:
 
 
 @attrs.frozen
+class Doubted:
+    """An attempt failed, and may have had its effect. A visit records only the first."""
+
+    node: str
+
+
+@attrs.frozen
+class LeftStanding:
+    """Failed visits of these nodes may have had their effects, and will not be undone."""
+
+    nodes: tuple[str, ...]
+
+
+@attrs.frozen
 class Undoing:
     """The newest owed visit, `undoes`, is to be undone by the visit `visit`."""
 
@@ -412,6 +426,8 @@ Event: TypeAlias = (
     | Resolved
     | Owed
     | Excused
+    | Doubted
+    | LeftStanding
     | Undoing
     | Undone
     | Suspended

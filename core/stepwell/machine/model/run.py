@@ -86,6 +86,8 @@ class Visit:
     stuck: Failure | None = None
     """Why it cannot go on until it is resolved."""
     result: NodeResult | None = None
+    doubtful: bool = False
+    """An attempt failed and may have had its effect. Only set if the node can be undone."""
 
     @property
     def must_finish(self) -> bool:
@@ -253,6 +255,7 @@ class Place:
     pending_undos: tuple[PendingUndo, ...] | None = None
     undo_state: dict[str, Json] | None = None
     suspensions: tuple[SuspensionReason, ...] | None = None
+    standing: tuple[str, ...] | None = None
 
 
 @attrs.define(slots=False)
@@ -295,6 +298,8 @@ class Run:
     """The state that the newest pending undo would be called with."""
     outdated_undos: int = 0
     """How many of the oldest pending undos format 1 has left with a state of an older version."""
+    standing: tuple[str, ...] = ()
+    """The nodes, its own or its children's, whose failed visits may have left an effect."""
     crashes: int = 0
     takeover_holder: int | None = None
     """The holder that took over after the last crash."""

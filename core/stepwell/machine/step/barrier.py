@@ -5,6 +5,7 @@ from stepwell.graph.graph import ERROR
 from stepwell.machine.draft import Draft, RunFailure
 from stepwell.machine.model import events as e
 from stepwell.machine.model.results import NodeResult
+from stepwell.machine.step.doubts import give_up_visit
 from stepwell.machine.step.reducing import write
 from stepwell.machine.step.routing import route
 from stepwell.machine.step.waits import open_wait
@@ -48,7 +49,9 @@ def cross(draft: Draft, results: list[tuple[str, NodeResult]]) -> None:
     for node, result in results:
         if result.writes:
             write(draft, node, result.writes, result.replaced)
-        if node in draft.graph.undos and not result.failure:
+        if result.failure:
+            give_up_visit(draft, draft.run.visits[node])
+        elif node in draft.graph.undos:
             draft.emit(e.Owed(node, draft.run.visits[node].number))
         if result.wait:
             draft.emit(e.Parked(open_wait(draft, draft.run.visits[node], result.wait)))

@@ -22,6 +22,7 @@ from stepwell.machine.model.run import (
     Run,
     StartOptions,
 )
+from stepwell.machine.step.doubts import take_from_children
 from stepwell.machine.step.reducing import preview
 from stepwell.values.containers import Items
 from stepwell.values.shape import Json, Misfit, Shape
@@ -180,6 +181,7 @@ def detach(draft: Draft, wait: OpenWait, reason: str) -> None:
 def _settle(draft: Draft, visit: int) -> None:
     wait = draft.run.detached[visit]
     if wait.progress.ended == wait.progress.started:
+        take_from_children(draft, wait)  # A wait that was cut short keeps its undo in any case.
         owe_results(draft, wait)
         draft.emit(e.Settled(visit))
 

@@ -12,7 +12,7 @@ from stepwell.machine.model import events as e
 from stepwell.machine.model.commands import Answer
 from stepwell.machine.model.results import WaitRequest
 from stepwell.machine.model.run import GivenAnswer, MailboxSignal, OpenWait, Run, Visit
-from stepwell.machine.step import children
+from stepwell.machine.step import children, doubts
 from stepwell.machine.step.reducing import write
 from stepwell.machine.step.routing import route
 from stepwell.values.shape import Json
@@ -131,6 +131,7 @@ def end_waits(draft: Draft, until: int) -> None:
 def _update(
     draft: Draft, wait: OpenWait, writes: list[tuple[str, Json]], failure: Failure | None
 ) -> None:
+    is_in_doubt = doubts.take_from_children(draft, wait)
     for field, value in writes:
         write(draft, wait.node, {field: value}, ())
     if wait.node in draft.graph.undos and (wait.calls or not wait.forked):
@@ -138,6 +139,8 @@ def _update(
         draft.emit(e.Excused(wait.visit))
         if failure:
             children.owe_results(draft, wait)
+            if is_in_doubt and not wait.progress.completed:
+                doubts.owe_or_leave(draft, wait.node, wait.visit)
         else:
             draft.emit(e.Owed(wait.node, wait.visit))
 
