@@ -16,7 +16,7 @@ from stepwell_console.dashboard.actions import ACTIONS
 from stepwell_console.dashboard.pages import PAGES
 from tests.console import flows
 from tests.console.flows import HOSTILE, NAME, Order
-from tests.support.flows import events, result
+from tests.support.flows import State, boom, events, line, result
 from tests.support.waiting import parked, reaching, until
 
 OPERATOR = Access("default", actor="ann", may_act=True, whole_store=True)
@@ -226,3 +226,12 @@ def test_a_fork_of_undone_work_must_accept_it(visit, client):
     assert 'name="accept"' in web.get("run?id=s&at=2").text
     assert "take 'reserve' as done" in html.unescape(web.post("fork", data=form).text)
     assert "Fork of" in web.post("fork", data=form | {"accept": "other\r\nreserve\r\n"}).text
+
+
+def test_an_effect_that_was_left_standing_is_shown(visit, stepwell, db):
+    db.serve([flow := line(boom, undo=repr)])
+    reaching(db.client().start(flow, State(), id="s"), "failed")
+    told = "n1 may have had an effect that is not undone"
+    assert f"<p>{told}</p>" in visit().get("run?id=s").text
+    shown = stepwell("show", "s").out
+    assert told in shown.partition("Left standing")[2]

@@ -518,3 +518,12 @@ def test_undo_on_failure_needs_an_undo_and_is_only_a_setting():
     plain, opted = (line(boom, undo=repr, undo_on_failure=o).compile().graph for o in (False, True))
     assert plain.fingerprint == opted.fingerprint
     assert opted.settings.keys() - plain.settings.keys() == {"undo_on_failure"}
+
+
+def test_a_fork_within_a_call_answers_for_the_doubt_of_its_own_activity(option):
+    saga, charge = Saga(), activity(name="charge", retry=Retry(delay=DAY))(boom)
+    saga.flow.edge(START, saga.step("pay", lambda state: Call(charge, 5), undo_on_failure=option))
+    run = Runner([saga.flow, charge]).start(saga.flow, State())
+    fork = run.fork(run.describe().revision)
+    fork.cancel()
+    assert (cancelled(fork).standing, saga.order()) == (((), ["pay"]) if option else (("pay",), []))

@@ -22,7 +22,7 @@ from stepwell.machine.model.run import (
     Run,
     StartOptions,
 )
-from stepwell.machine.step.doubts import take_from_children
+from stepwell.machine.step.doubts import give_up_call, take_from_children
 from stepwell.machine.step.reducing import preview
 from stepwell.values.containers import Items
 from stepwell.values.shape import Json, Misfit, Shape
@@ -181,8 +181,10 @@ def detach(draft: Draft, wait: OpenWait, reason: str) -> None:
 def _settle(draft: Draft, visit: int) -> None:
     wait = draft.run.detached[visit]
     if wait.progress.ended == wait.progress.started:
-        take_from_children(draft, wait)  # A wait that was cut short keeps its undo in any case.
+        is_in_doubt = take_from_children(draft, wait)
         owe_results(draft, wait)
+        if is_in_doubt:
+            give_up_call(draft, wait)
         draft.emit(e.Settled(visit))
 
 

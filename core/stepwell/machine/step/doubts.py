@@ -40,11 +40,16 @@ def give_up_visit(draft: Draft, visit: Visit) -> None:
     Call it once, with the visit as `draft.run` has it, before the visit leaves its superstep.
     """
     if may_have_had_effect(visit):
-        owe_or_leave(draft, visit.node, visit.number)
+        _owe_or_leave(draft, visit.node, visit.number)
 
 
-def owe_or_leave(draft: Draft, node: str, visit: int) -> None:
-    """Account for an effect that a failed visit may have had."""
+def give_up_call(draft: Draft, wait: OpenWait) -> None:
+    """An activity of the wait has failed in doubt. An undo that is owed already covers that."""
+    if not any(undo.visit == wait.visit and undo.owed for undo in draft.run.pending_undos):
+        _owe_or_leave(draft, wait.node, wait.visit)
+
+
+def _owe_or_leave(draft: Draft, node: str, visit: int) -> None:
     if node in draft.graph.undone_on_failure:
         draft.emit(e.Owed(node, visit))
     else:
@@ -61,7 +66,7 @@ def take_from_children(draft: Draft, wait: OpenWait) -> bool:
     """Note what the wait's failed children have left standing.
 
     An activity's effect is its caller's to undo. If the caller has an undo, such an effect is not
-    noted, and this returns True.
+    noted: this returns True, and `give_up_call` is due once the wait's undo has been settled.
     """
     if not (wait.calls and wait.progress.failed):
         return False

@@ -139,8 +139,8 @@ def _update(
         draft.emit(e.Excused(wait.visit))
         if failure:
             children.owe_results(draft, wait)
-            if is_in_doubt and not wait.progress.completed:
-                doubts.owe_or_leave(draft, wait.node, wait.visit)
+            if is_in_doubt:
+                doubts.give_up_call(draft, wait)
         else:
             draft.emit(e.Owed(wait.node, wait.visit))
 
