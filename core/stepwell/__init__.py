@@ -1,4 +1,4 @@
-"""Durable workflows: graphs of plain functions over one typed state."""
+"""Durable workflows: ordinary functions, or graphs of them, that are never replayed."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -12,7 +12,7 @@ from stepwell.graph.outline import Outline, OutlineEdge
 from stepwell.graph.parts import END, START, Signal, Terminal
 from stepwell.graph.refs import changed, exists, refs
 from stepwell.graph.retry import Retry
-from stepwell.graph.returns import All, Ask, Call, Map, Replace, Route, Sleep, Wait
+from stepwell.graph.returns import All, Ask, Call, Map, Replace, Route, Sleep, Wait, labelled
 from stepwell.values.custom import register_type
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
         Evidence,
         HistoryEntry,
         Question,
+        SourceLine,
         Suspension,
         Waiting,
     )
@@ -33,10 +34,12 @@ if TYPE_CHECKING:
     from stepwell.client.schedules import AsyncScheduleHandle, ScheduleDescription, ScheduleHandle
     from stepwell.client.search import RunSummary
     from stepwell.client.streams import AsyncStream, Stream
-    from stepwell.execution.context import Context
+    from stepwell.execution.context import Context, context
     from stepwell.execution.survey import FlowReport, Obstacle
     from stepwell.machine.model.run import Origin
     from stepwell.machine.status import Status
+    from stepwell.workflows.steps import Step, step
+    from stepwell.workflows.workflow import Workflow, workflow
 else:
     _CLIENT = (
         "descriptions",
@@ -48,7 +51,13 @@ else:
         "search",
         "streams",
     )
-    _PARTS = ("execution.context", *(f"client.{module}" for module in _CLIENT), "execution.survey")
+    _PARTS = (
+        "workflows.steps",
+        "workflows.workflow",
+        "execution.context",
+        *(f"client.{module}" for module in _CLIENT),
+        "execution.survey",
+    )
 
     def __getattr__(name: str) -> object:
         """Declaring flows needs none of the engine, so its names are imported on first use."""
@@ -108,19 +117,26 @@ __all__ = [
     "ScheduleHandle",
     "Signal",
     "Sleep",
+    "SourceLine",
     "Status",
+    "Step",
     "StepwellError",
     "Stream",
     "Suspension",
     "Terminal",
     "Wait",
     "Waiting",
+    "Workflow",
     "activity",
     "changed",
+    "context",
     "errors",
     "events",
     "exists",
+    "labelled",
     "reducers",
     "refs",
     "register_type",
+    "step",
+    "workflow",
 ]

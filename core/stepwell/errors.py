@@ -289,3 +289,15 @@ class NodeTimeout(StepwellError, TimeoutError):
     """An attempt ran past its node's `timeout`."""
 
     code = "node_timeout"
+
+
+class WaitTimeout(StepwellError, TimeoutError):
+    """What a workflow awaited has not come by its `timeout`."""
+
+    code = "wait_timeout"
+
+
+class InvalidWorkflow(StepwellError):
+    """A workflow has done something that cannot be made durable. The message has the remedy."""
+
+    code = "invalid_workflow"

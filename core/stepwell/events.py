@@ -45,6 +45,7 @@ from stepwell.machine.model.events import (
     Terminated,
     Undoing,
     Undone,
+    Unwinding,
     Withdrawn,
 )
 
@@ -93,5 +94,6 @@ __all__ = [
     "Terminated",
     "Undoing",
     "Undone",
+    "Unwinding",
     "Withdrawn",
 ]

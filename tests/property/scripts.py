@@ -159,7 +159,9 @@ class Play:
                 harmless = value["final"] or value["harmless"]
                 reports.append(c.AttemptReport(task.visit, result, value["final"], harmless))
             else:
-                result = result_of(self.program.graph, self.program, returned(value), lambda p: p)
+                result = result_of(
+                    self.program.graph, self.program, "", returned(value), lambda p: p
+                )
                 reports.append(c.AttemptReport(task.visit, result))
         # After a lost reply, old reports come again. They must count for nothing.
         repeated, self.reported = self.reported[-6:], self.reported + reports
@@ -208,7 +210,7 @@ class Play:
         value = written is not None and returned({"kind": "writes", "writes": written})
         return c.Resolve(
             stuck[0],
-            None if written is None else result_of(self.program.graph, self.program, value),
+            None if written is None else result_of(self.program.graph, self.program, "", value),
         )
 
 

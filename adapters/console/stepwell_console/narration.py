@@ -155,6 +155,8 @@ def _line(event: events.Event) -> Line | None:
         case events.Crashed():
             how = f"stood still because {event.stall}" if event.stall else "died"
             return Line(f"its worker {how}, and another took over", "bad")
+        case events.Unwinding():
+            return Line("the cancel is raised in its function", "wait")
         case events.Abandoned():
             return Line("a closing worker gave it up while nodes were running", "wait")
         case events.Isolated():

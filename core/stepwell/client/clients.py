@@ -21,12 +21,13 @@ from stepwell.client.schedules import (
     description_of,
 )
 from stepwell.client.search import RunSummary, search_of
-from stepwell.client.starts import create, version_of
+from stepwell.client.starts import NO_INPUT, create, flow_and_input, version_of
 from stepwell.client.store import Store, existing
 from stepwell.client.streams import AsyncStream, Stream
 from stepwell.errors import InvalidArgument
 from stepwell.execution.inputs import check_own_id, first_state
 from stepwell.graph.flow import Definition
+from stepwell.graph.returns import Call
 from stepwell.limits import check_id
 from stepwell.machine import Run, decide
 from stepwell.machine.model.commands import Start
@@ -65,7 +66,7 @@ class BaseClient:
     def _start(
         self, flow: object, input: object, id: str | None, conn: Any, options: StartArguments
     ) -> Op[Any]:
-        ids = None if id is None else [id]
+        ids, (flow, input) = None if id is None else [id], flow_and_input(flow, input)
         return (yield from self._start_all(flow, [input], ids, conn, options))[0]
 
     def _start_many(
@@ -76,6 +77,8 @@ class BaseClient:
         conn: Any,
         options: StartArguments,
     ) -> Op[list[Any]]:
+        if inputs is NO_INPUT and isinstance(flow, Iterable) and not isinstance(flow, str):
+            return self._start_calls(flow, ids, conn, options)
         if (
             isinstance(inputs, Mapping | str)
             or not isinstance(inputs, Iterable)
@@ -83,6 +86,26 @@ class BaseClient:
         ):
             raise InvalidArgument("start_many takes a list of inputs and a list of ids")
         return self._start_all(flow, inputs, ids, conn, options)
+
+    def _start_calls(
+        self, calls: Iterable[object], ids: Iterable[str] | None, conn: Any, options: StartArguments
+    ) -> Op[list[Any]]:
+        pairs = [flow_and_input(call, NO_INPUT) for call in calls]
+        chosen = None if ids is None else list(ids)
+        if isinstance(ids, str) or (chosen is not None and len(chosen) != len(pairs)):
+            raise InvalidArgument(f"there are {len(pairs)} calls, so ids= takes a list of as many")
+        places: dict[object, list[int]] = {}
+        for place, (flow, _) in enumerate(pairs):
+            places.setdefault(flow, []).append(place)
+        for flow, input in pairs if len(places) > 1 else ():  # An invalid input stops them all.
+            first_state(flow.compile().graph, flow.compile(), input, "input")
+        handles: list[Any] = [None] * len(pairs)
+        for flow, own in places.items():
+            inputs, own_ids = [pairs[n][1] for n in own], chosen and [chosen[n] for n in own]
+            started = yield from self._start_all(flow, inputs, own_ids, conn, options)
+            for place, handle in zip(own, started, strict=True):
+                handles[place] = handle
+        return handles
 
     def _start_all(
         self,
@@ -166,6 +189,17 @@ class BlockingClient(BaseClient):
         """A handle on a schedule of this scope. Its `set` creates it."""
         return ScheduleHandle(self._store, self._drive, self.scope, name)
 
+    @overload
+    def start(
+        self,
+        flow: Call[O],
+        /,
+        *,
+        id: str | None = None,
+        conn: Any = None,
+        **options: Unpack[StartArguments],
+    ) -> Handle[dict[str, Any], O]: ...
+    @overload
     def start(
         self,
         flow: Definition[S, O] | str,
@@ -174,8 +208,17 @@ class BlockingClient(BaseClient):
         id: str | None = None,
         conn: Any = None,
         **options: Unpack[StartArguments],
-    ) -> Handle[S, O]:
-        """Start a run, whose first state is `input`. It is stored when this returns.
+    ) -> Handle[S, O]: ...
+    def start(
+        self,
+        flow: Any,
+        input: Any = NO_INPUT,
+        *,
+        id: str | None = None,
+        conn: Any = None,
+        **options: Unpack[StartArguments],
+    ) -> Handle[Any, Any]:
+        """Start a call of a workflow or a step, or a flow with its `input`. It is stored when this returns.
 
         With an `id`, the same flow and input give the existing run, and anything else raises
         `StartConflict`. Given a flow's name, the input and the handle's values are JSON. With
@@ -185,6 +228,17 @@ class BlockingClient(BaseClient):
         """
         return self._drive(self._start(flow, input, id, conn, options))  # type: ignore[no-any-return]
 
+    @overload
+    def start_many(
+        self,
+        flow: Iterable[Call[O]],
+        /,
+        *,
+        ids: Iterable[str] | None = None,
+        conn: Any = None,
+        **options: Unpack[StartArguments],
+    ) -> list[Handle[dict[str, Any], O]]: ...
+    @overload
     def start_many(
         self,
         flow: Definition[S, O] | str,
@@ -193,8 +247,17 @@ class BlockingClient(BaseClient):
         ids: Iterable[str] | None = None,
         conn: Any = None,
         **options: Unpack[StartArguments],
-    ) -> list[Handle[S, O]]:
-        """`start` for each input, in few round trips.
+    ) -> list[Handle[S, O]]: ...
+    def start_many(
+        self,
+        flow: Any,
+        inputs: Any = NO_INPUT,
+        *,
+        ids: Iterable[str] | None = None,
+        conn: Any = None,
+        **options: Unpack[StartArguments],
+    ) -> list[Handle[Any, Any]]:
+        """`start` for each call, or for each input, in few round trips.
 
         An invalid input stops them all. A `StartConflict` is raised after the rest have started.
         """
@@ -230,6 +293,17 @@ class AwaitingClient(BaseClient):
         """A handle on a schedule of this scope. It looks nothing up, so it is not awaited."""
         return AsyncScheduleHandle(self._store, self._drive, self.scope, name)
 
+    @overload
+    async def start(
+        self,
+        flow: Call[O],
+        /,
+        *,
+        id: str | None = None,
+        conn: Any = None,
+        **options: Unpack[StartArguments],
+    ) -> AsyncHandle[dict[str, Any], O]: ...
+    @overload
     async def start(
         self,
         flow: Definition[S, O] | str,
@@ -238,10 +312,30 @@ class AwaitingClient(BaseClient):
         id: str | None = None,
         conn: Any = None,
         **options: Unpack[StartArguments],
-    ) -> AsyncHandle[S, O]:
+    ) -> AsyncHandle[S, O]: ...
+    async def start(
+        self,
+        flow: Any,
+        input: Any = NO_INPUT,
+        *,
+        id: str | None = None,
+        conn: Any = None,
+        **options: Unpack[StartArguments],
+    ) -> AsyncHandle[Any, Any]:
         """`Client.start`, awaited."""
         return await self._drive(self._start(flow, input, id, conn, options))  # type: ignore[no-any-return]
 
+    @overload
+    async def start_many(
+        self,
+        flow: Iterable[Call[O]],
+        /,
+        *,
+        ids: Iterable[str] | None = None,
+        conn: Any = None,
+        **options: Unpack[StartArguments],
+    ) -> list[AsyncHandle[dict[str, Any], O]]: ...
+    @overload
     async def start_many(
         self,
         flow: Definition[S, O] | str,
@@ -250,7 +344,16 @@ class AwaitingClient(BaseClient):
         ids: Iterable[str] | None = None,
         conn: Any = None,
         **options: Unpack[StartArguments],
-    ) -> list[AsyncHandle[S, O]]:
+    ) -> list[AsyncHandle[S, O]]: ...
+    async def start_many(
+        self,
+        flow: Any,
+        inputs: Any = NO_INPUT,
+        *,
+        ids: Iterable[str] | None = None,
+        conn: Any = None,
+        **options: Unpack[StartArguments],
+    ) -> list[AsyncHandle[Any, Any]]:
         """`Client.start_many`, awaited."""
         return await self._drive(self._start_many(flow, inputs, ids, conn, options))  # type: ignore[no-any-return]
 

@@ -8,9 +8,10 @@ import attrs
 
 from stepwell.client.store import LateResult, LoadedRun
 from stepwell.errors import Failure, printable
+from stepwell.graph.awaits import AT, result_field
 from stepwell.graph.graph import Graph
 from stepwell.graph.outline import Outline, outline_of
-from stepwell.machine.model.events import Event
+from stepwell.machine.model.events import Event, Patched
 from stepwell.machine.model.run import Ending, OpenWait, Origin, Run, SuspensionCode
 from stepwell.machine.plan import due
 from stepwell.machine.status import Status
@@ -74,6 +75,27 @@ class HistoryEntry:
     at: datetime
     events: tuple[Event, ...]
 
+    @property
+    def results(self) -> dict[str, Any]:
+        """In a workflow's history: the result of the step that the moment stored, as JSON."""
+        patches = (event for event in self.events if isinstance(event, Patched))
+        return {
+            patch.node: ANY.decode(change.value)
+            for patch in patches
+            for change in patch.changes
+            if change.op == "set" and change.field.startswith(result_field(""))
+        }
+
+
+@attrs.frozen
+class SourceLine:
+    """The await at which a workflow stands, in the code that a worker last opened with."""
+
+    node: str
+    file: str
+    line: int
+    text: str
+
 
 @attrs.frozen
 class Suspension:
@@ -132,6 +154,8 @@ class Description(Generic[S]):
     unserved: tuple[str, ...]
     """The flows that no live worker can serve: its own, or those that it is calling."""
     evidence: tuple[Evidence, ...]
+    source: SourceLine | None
+    """For a workflow that has reached an await and not completed."""
     _decode: Callable[[], S] = attrs.field(repr=False, eq=False)
     _graph: Graph = attrs.field(repr=False, eq=False)
 
@@ -178,12 +202,13 @@ def describe(
         pending=tuple(sorted(node for node, visit in run.visits.items() if not visit.result)),
         waits=tuple(waits),
         unread=len(run.mailbox) + sum(1 for pending in loaded.inbox if pending.signal),
-        closing=run.closing,
+        closing=run.closing or ("cancelled" if run.unwinding and not run.ending else None),
         failure=run.failure,
         suspension=_suspension(run),
         suspended_descendants=tuple(filter(None, (_suspension(found.run) for found in below))),
         unserved=tuple(unserved),
         evidence=tuple(_evidence(graph, late) for late in loaded.evidence),
+        source=_source(graph, run),
         decode=decode,
         graph=graph,
     )
@@ -197,6 +222,13 @@ def summary(run: Description[Any]) -> str:
         parts += [f"run {held.run_id!r} is suspended as {held.code}: {held.reason}"] if held else []
     parts += [f"no live worker can serve {flow!r} for it" for flow in run.unserved]
     return printable("; ".join(parts))
+
+
+def _source(graph: Graph, run: Run) -> SourceLine | None:
+    at = run.state.get(AT) if run.ending != "completed" else None
+    return next(
+        (SourceLine(*line) for line in graph.settings.get("lines", ()) if line[0] == at), None
+    )
 
 
 def _suspension(run: Run) -> Suspension | None:

@@ -10,13 +10,14 @@ import attrs
 from stepwell.client.handles import AsyncHandle, Handle
 from stepwell.client.ops import Op, awaiting, blocking
 from stepwell.client.options import check_labels, check_priority
-from stepwell.client.starts import version_of
+from stepwell.client.starts import NO_INPUT, flow_and_input, version_of
 from stepwell.client.store import Store, StoredSchedule
 from stepwell.errors import InvalidArgument, ScheduleNotFound, TooLarge
 from stepwell.execution.inputs import check_own_id, first_state
 from stepwell.execution.ticks import without_code
 from stepwell.graph.flow import Definition
 from stepwell.graph.graph import Graph
+from stepwell.graph.returns import Call
 from stepwell.limits import MAX_SCHEDULE_NAME
 from stepwell.machine import Moment, Run, decide, schedules
 from stepwell.machine.model.commands import Start
@@ -118,8 +119,8 @@ class BaseScheduleHandle:
 
 def set_schedule(
     self: BaseScheduleHandle,
-    flow: Definition[Any, Any] | str,
-    input: Any,
+    flow: Call[Any] | Definition[Any, Any] | str,
+    input: Any = NO_INPUT,
     *,
     cron: str | None = None,
     timezone: str | zoneinfo.ZoneInfo | None = None,
@@ -143,6 +144,7 @@ def set_schedule(
             raise InvalidArgument(f"{what}= takes one of {get_args(known)}, not {policy!r}")
     timing = _timing(cron, timezone, every, now)
     options = check_labels(labels), check_priority(priority), _micros("deadline", deadline)
+    flow, input = flow_and_input(flow, input)
     graph, program = yield from version_of(store, flow)
     origin = graph.name, graph.fingerprint, first_state(graph, program, input, "input")[0]
     new = Schedule(self.scope, self.name, *origin, timing, overlap, missed, *options)

@@ -1,17 +1,35 @@
 """Stores first moments, and tells a repeated start from a conflicting one."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from stepwell.client.ops import Op
 from stepwell.client.store import Store
-from stepwell.errors import StartConflict, UnknownFlow
+from stepwell.errors import InvalidArgument, StartConflict, UnknownFlow
 from stepwell.format import load_events
 from stepwell.graph.compiler import Program
 from stepwell.graph.flow import Definition, name_of
 from stepwell.graph.graph import Graph
+from stepwell.graph.returns import Call, taken
 from stepwell.machine import Moment
 from stepwell.machine.decide import repeats_start
 from stepwell.machine.model.events import Started
+
+NO_INPUT: Any = object()
+
+
+def flow_and_input(given: object, input: object) -> tuple[Any, Any]:
+    """What to start, which is a call, or else a flow and its input."""
+    if isinstance(given, Call):
+        if input is not NO_INPUT:
+            raise InvalidArgument("a call has its arguments already; give options by name")
+        return taken(given)
+    if input is NO_INPUT:
+        name = name_of(given)
+        raise InvalidArgument(
+            f"give {name!r} its input, or if it is a workflow call it: {name}(...)"
+        )
+    return given, input
 
 
 def version_of(store: Store, flow: object) -> Op[tuple[Graph, Program | None]]:

@@ -5,22 +5,22 @@ import contextvars
 import functools
 import inspect
 import os
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, Protocol, TypeAlias
 
 import attrs
 
-from stepwell.errors import Fail, InvalidArgument, NodeTimeout, TooLarge, printable
-from stepwell.execution.context import Context, log_fields
-from stepwell.execution.deploys import plain_upgrade, upgraded_state
+from stepwell.errors import Fail, Failure, InvalidArgument, NodeTimeout, printable
+from stepwell.execution.calls import check_depth
+from stepwell.execution.context import ATTEMPT, Context, log_fields
 from stepwell.execution.items import stored_item
 from stepwell.execution.results import deciding_error, failed, inner_errors, result_of
 from stepwell.execution.threads import returns_to
+from stepwell.execution.upgrades import plain_upgrade, upgraded_state
 from stepwell.execution.validation import check_state_accepts
 from stepwell.execution.view import View
 from stepwell.graph.compiler import Program
 from stepwell.graph.parts import Body
-from stepwell.limits import MAX_GENERATIONS
 from stepwell.logs import log
 from stepwell.machine import Run, Task
 from stepwell.machine.model.commands import AttemptReport
@@ -45,6 +45,8 @@ class AttemptHost(Protocol):
         """Run `job` on another thread."""
 
     def body(self, program: Program, node: str, *, undo: bool) -> Body | None: ...
+
+    def deployed(self) -> Iterable[Program]: ...
 
     def callee(self, program: Program) -> Program:
         """See `Callees`. It may be called on any thread."""
@@ -77,11 +79,29 @@ class Attempt:
         self._published: list[tuple[str, Json]] = []
         self._published_size = 0
         self.node = program.nodes.get(task.visit.node)
-        self.body = host.body(program, task.visit.node, undo=task.visit.undoes is not None)
+        self.body = self._find_body()
         self.error: BaseException | None = None
         self._context: Context[Any] | None = None
         self._awaiting: asyncio.Task[Any] | None = None
         self._begun = self._interrupted = False
+
+    def _find_body(self) -> Body | None:
+        visit = self.task.visit
+        return self._host.body(self.program, visit.node, undo=visit.undoes is not None)
+
+    def context(self) -> Context[Any]:
+        if self._context is None:
+            host, config = self._host, self.node.config if self.node else None
+            self._context = Context(self.task, host.time(), config, host.resources, self)
+            self._context._cancelled = self._interrupted
+        return self._context
+
+    def goes_on(self, report: AttemptReport) -> bool:
+        """Whether more code follows the node's, as in a workflow. `run` runs that too."""
+        return False
+
+    async def go_on(self, report: AttemptReport, caught: Any = BaseException) -> AttemptReport:
+        return report
 
     @property
     def timeout(self) -> float | None:
@@ -113,15 +133,14 @@ class Attempt:
 
     def call(self, caught: Any = BaseException) -> Called:
         """Call the node on this thread. If that gives an awaitable, `finish` takes it."""
-        body, node = self.body, self.node
+        body = self.body
+        ATTEMPT.set(self)
         try:
-            if body is None or node is None:
+            if body is None:
                 raise Fail("the deployed flow has no undo function for this node")
             arguments = [self._argument()]
             if body.takes_context:
-                host = self._host
-                self._context = Context(self.task, host.time(), node.config, host.resources, self)
-                arguments.append(self._context)
+                arguments.append(self.context())
             if self._interrupted:
                 return self._fail(asyncio.CancelledError())
             self._begun = True
@@ -158,6 +177,7 @@ class Attempt:
         return self._run_apart()
 
     async def _run_apart(self) -> AttemptReport:
+        ATTEMPT.set(self)  # For an awaitable that the node returns.
         return await self.finish(await self._on_thread())
 
     async def _run_for(self, timeout: float) -> AttemptReport:
@@ -196,6 +216,7 @@ class Attempt:
             self._host.keep_evidence(self.task.run, report)
 
     async def _run_and_tell(self, begun: asyncio.Event) -> AttemptReport:
+        ATTEMPT.set(self)
         try:
             if self.body and self.body.is_async:
                 begun.set()
@@ -236,20 +257,29 @@ class Attempt:
         return self.program.graph.kind.argument(self._view.state())
 
     def _succeed(self, returned: object) -> AttemptReport:
-        program, run, visit = self.program, self.task.run, self.task.visit
         self._reported, self._context = True, None  # The context refers back to us.
-        if visit.undoes is not None:
+        if self.task.visit.undoes is not None:
             return self._report(NodeResult())
         try:
-            result = result_of(program.graph, program, returned, self._host.callee)
-            if result.writes and program.state.runs_code:
-                check_state_accepts(program, run, self._view, result)
-            is_deepest = run.parent and len(run.parent.ancestors) >= MAX_GENERATIONS
-            if is_deepest and result.wait and result.wait.calls:
-                raise TooLarge(f"children may be nested at most {MAX_GENERATIONS} deep")
+            result = self._result_of(returned)
         except Exception as error:
             return self._fail(error, returned=True)
         return self._report(result)
+
+    def _result_of(self, returned: object) -> NodeResult:
+        program, run = self.program, self.task.run
+        node = self.task.visit.node
+        result = result_of(program.graph, program, node, returned, self._host.callee)
+        if result.writes and program.state.runs_code:
+            check_state_accepts(program, run, self._view, result)
+        if result.wait:
+            check_depth(run, result.wait)
+        return result
+
+    def _describe(self, error: BaseException) -> Json:
+        """What a workflow that awaits this attempt needs to raise the error again."""
+        describe = self.program.describe_error
+        return describe(error) if describe and self.task.run.parent else None
 
     def _report(self, result: NodeResult) -> AttemptReport:
         if self._published:
@@ -258,16 +288,15 @@ class Attempt:
         return AttemptReport(self.task.visit, result)
 
     def _fail(self, error: BaseException, *, returned: bool = False) -> AttemptReport:
-        run, visit = self.task.run, self.task.visit
+        visit = self.task.visit
         result, self._reported = failed(visit.node, error), True
-        if not self._interrupted and result.failure:
-            self.error = deciding_error(error)
-            log.warning(
-                "%s %d of run %r failed: %s\n    %s",
-                *("attempt" if visit.undoes is None else "undo attempt", visit.attempt, run.id),
-                *(result.failure, printable(result.failure.traceback)),
-                extra=log_fields(self.task),
+        assert result.failure
+        if visit.undoes is None and (described := self._describe(deciding_error(error))):
+            result = NodeResult(
+                result.outcome, failure=attrs.evolve(result.failure, exception=described)
             )
+        if not self._interrupted:
+            self.tell_of(error, result.failure)
         # Only the node can vouch that nothing happened. A timeout or a bad return cannot.
         # Nor can a safe error in a group, whose other tasks may have been cancelled half way.
         refusals = [isinstance(inner, Fail) for inner in inner_errors(error)]
@@ -275,6 +304,15 @@ class Attempt:
         harmless = not self._begun or (vouched and not returned)
         final = any(refusals) or not (self._interrupted or self.is_worth_retrying(error))
         return AttemptReport(visit, result, final, harmless and not isinstance(error, NodeTimeout))
+
+    def tell_of(self, error: BaseException, failure: Failure | None) -> None:
+        run, visit, self.error = self.task.run, self.task.visit, deciding_error(error)
+        log.warning(
+            "%s %d of run %r failed: %s\n    %s",
+            *("attempt" if visit.undoes is None else "undo attempt", visit.attempt, run.id),
+            *(failure, printable(failure.traceback if failure else "")),
+            extra=log_fields(self.task),
+        )
 
     def is_worth_retrying(self, error: BaseException) -> bool:
         node, is_undo = self.node, self.task.visit.undoes is not None

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from stepwell.errors import ChildFailure, InvalidArgument, InvalidValue, UnknownFlow
+from stepwell.errors import ChildFailure, InvalidArgument, InvalidValue, TooLarge, UnknownFlow
 from stepwell.execution.inputs import first_state
 from stepwell.graph.compiler import Program
 from stepwell.graph.flow import Definition
@@ -12,8 +12,9 @@ from stepwell.graph.lineage import Lineage
 from stepwell.graph.returns import All, Call, Map
 from stepwell.graph.signatures import place_of
 from stepwell.graph.transition import transition
-from stepwell.limits import check_count
-from stepwell.machine.model.results import Callee, Calls
+from stepwell.limits import MAX_GENERATIONS, check_count
+from stepwell.machine import Run
+from stepwell.machine.model.results import Callee, Calls, WaitRequest
 from stepwell.values.annotations import Shapes
 from stepwell.values.assignable import assignable
 from stepwell.values.containers import Items
@@ -51,10 +52,17 @@ def refuse_namesake(called: Program, deployed: Mapping[str, Program]) -> None:
                 )
 
 
+def check_depth(run: Run, wait: WaitRequest) -> None:
+    if wait.calls and run.parent and len(run.parent.ancestors) >= MAX_GENERATIONS:
+        raise TooLarge(f"children may be nested at most {MAX_GENERATIONS} deep")
+
+
 def calls_of(graph: Graph, asked: Call | All | Map, callees: Callees) -> tuple[Calls, int]:
     """The calls, and their size."""
     into = errors = limit = None
     if not isinstance(asked, Call):
+        if asked.return_exceptions:
+            raise InvalidArgument("return_exceptions= is for workflows; a node gives errors=")
         into = None if asked.into is None else graph.field(asked.into).name
         errors = None if asked.errors is None else graph.field(asked.errors).name
         limit = None if asked.limit is None else check_count("limit", asked.limit)
@@ -67,7 +75,7 @@ def calls_of(graph: Graph, asked: Call | All | Map, callees: Callees) -> tuple[C
     known: dict[tuple[object, str | None], tuple[int, Program]] = {}
     found: list[Callee] = []
     inputs, size, written = [], 0, {into, errors}
-    for index, (target, input, field) in enumerate(_each_call(asked)):
+    for index, (target, input, field) in enumerate(each_call(asked)):
         if not isinstance(target, Definition):
             raise InvalidArgument(f"only a flow or an @activity can be called, not {target!r}")
         own = None if field is None else graph.field(field).name
@@ -92,7 +100,7 @@ def calls_of(graph: Graph, asked: Call | All | Map, callees: Callees) -> tuple[C
     return Calls(tuple(found), inputs, into, errors, limit), size
 
 
-def _each_call(asked: Call | All | Map) -> Iterable[tuple[Any, Any, object]]:
+def each_call(asked: Call | All | Map) -> Iterable[tuple[Any, Any, object]]:
     if isinstance(asked, Call):
         yield asked.target, asked.input, asked.into
         return
@@ -103,7 +111,7 @@ def _each_call(asked: Call | All | Map) -> Iterable[tuple[Any, Any, object]]:
         )
     for item in several:
         if isinstance(asked, Map):
-            yield asked.target, item, None
+            yield asked.target, getattr(asked.target, "input_for", lambda item: item)(item), None
         elif not isinstance(item, Call) or item.writes or item.unless or item.timeout is not None:
             raise InvalidArgument(
                 "All takes calls with no writes=, timeout= or unless= of their own"

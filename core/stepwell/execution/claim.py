@@ -17,7 +17,7 @@ until a moment that used it has committed, so a lost race or a lost reply costs 
 never a new attempt.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Literal, Protocol, TypeAlias
 
 import attrs
@@ -28,6 +28,8 @@ from stepwell.execution.deploys import UpgradeFailed, examine, successors
 from stepwell.execution.results import failed
 from stepwell.execution.validation import validate_inbox
 from stepwell.execution.view import View
+from stepwell.execution.workflows.attempt import WorkflowAttempt
+from stepwell.execution.workflows.view import FrameView
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
 from stepwell.graph.lineage import Lineage
@@ -46,6 +48,7 @@ State: TypeAlias = Literal[
 Refusal: TypeAlias = Literal["busy", "claim_lost", "revision_changed", "inbox_changed", "limited"]
 """Why a store refused a moment or a run. `claim_lost` and `limited` end the claim."""
 
+_OF_GRAPHS, _OF_WORKFLOWS = (View, Attempt), (FrameView, WorkflowAttempt)
 _AT_REST = ("idle", "suspect")
 """The states in which no request is under way."""
 
@@ -56,7 +59,6 @@ class ClaimHost(AttemptHost, Protocol):
     draining: bool
     """Whether the driver is closing, and wants to start nothing new."""
 
-    def deployed(self) -> Iterable[Program]: ...
     def lineage(self, flow: str) -> Lineage: ...
 
 
@@ -143,8 +145,9 @@ class Claim:
             if (may_start or task.visit.permit) and not (
                 node in self._attempts or node in self._abandoned
             ):
-                self.view = self.view or View(program, run.state)
-                self._attempts[node] = Attempt(host, program, task, self.view, self._emit)
+                view, attempt = _OF_WORKFLOWS if program.code else _OF_GRAPHS
+                self.view = self.view or view(program, run.state)
+                self._attempts[node] = attempt(host, program, task, self.view, self._emit)
                 started.append(self._attempts[node])
         return started
 

@@ -1,12 +1,13 @@
 """The `ctx` that a node may take."""
 
 import logging
+from contextvars import ContextVar
 from datetime import datetime
 from typing import Any, Generic, Protocol
 
 from typing_extensions import TypeVar
 
-from stepwell.errors import Failure
+from stepwell.errors import Failure, InvalidArgument
 from stepwell.execution.inputs import check_own_id
 from stepwell.execution.items import shape_of
 from stepwell.graph.signatures import NodeContext
@@ -108,7 +109,9 @@ class Context(NodeContext, Generic[R_co]):
     def undone_key(self) -> str | None:
         """In an undo: the `key` of the visit that is being undone."""
         undoes = self._task.visit.undoes
-        return None if undoes is None else self._task.run.key(undoes)
+        return (
+            None if undoes is None or self._task.child is not None else self._task.run.key(undoes)
+        )
 
     @property
     def cancelled(self) -> bool:
@@ -117,3 +120,19 @@ class Context(NodeContext, Generic[R_co]):
 
     def __repr__(self) -> str:
         return f"Context(run_id={self.run_id!r}, node={self.node!r}, attempt={self.attempt})"
+
+
+class HasContext(Protocol):
+    def context(self) -> Context[Any]: ...
+
+
+ATTEMPT: ContextVar[HasContext] = ContextVar("stepwell_attempt")
+
+
+def context() -> Context[Any]:
+    """The `ctx` of the step, the node, the undo or the workflow that is running."""
+    if (attempt := ATTEMPT.get(None)) is None:
+        raise InvalidArgument(
+            "context() was called outside a run; in a test, use `with in_context(make_context()):`"
+        )
+    return attempt.context()

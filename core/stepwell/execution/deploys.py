@@ -7,7 +7,9 @@ import attrs
 
 from stepwell.errors import printable
 from stepwell.execution.results import failed
+from stepwell.execution.upgrades import plain_upgrade, upgraded_state
 from stepwell.execution.validation import validate_inbox
+from stepwell.execution.workflows.states import adopted_state
 from stepwell.format import LARGEST_RUN
 from stepwell.graph.compiler import Program
 from stepwell.graph.graph import Graph
@@ -22,13 +24,13 @@ from stepwell.machine.lifecycle.adoption import (
     converted_state,
     why_not_adoptable,
 )
+from stepwell.machine.lifecycle.locals import convert_fields, has_locals
 from stepwell.machine.model import undo_stack
 from stepwell.machine.model.commands import Adopt
 from stepwell.machine.model.messages import Message, Signalled
 from stepwell.machine.model.results import NodeResult
 from stepwell.machine.step.reducing import preview
-from stepwell.values import by_own_type, read_given, to_stored
-from stepwell.values.containers import ANY
+from stepwell.values import to_stored
 from stepwell.values.shape import Json
 from stepwell.values.sizes import screen_size
 from stepwell.values.text import measure, same
@@ -65,7 +67,15 @@ class Adopter:
     @property
     def may_reinterpret(self) -> bool:
         """Whether a value that fits both graphs may yet mean something else in the new one."""
-        return bool(self.steps or self.move.gap)
+        return bool(self.steps or self.move.gap) and not self.move.old.kind.is_workflow
+
+    def state_of(self, run: Run) -> Json:
+        if not has_locals(self.move.old, run.state):
+            return self.state(run.state)
+        if self.downgrade is None:
+            check_convertible(self.move)
+        with _refusals(self.program):
+            return adopted_state(self.program, self.move, self.steps, run)
 
     def state(self, stored: Json) -> Json:
         """A state of the old graph in the new one."""
@@ -78,13 +88,14 @@ class Adopter:
 
     def command(self, run: Run, inbox: Sequence[Message], actor: str | None = None) -> Adopt:
         moved, signals = carried(self.move, run, inbox)
-        moved.state = self.state(run.state)
-        if run.pending_undos and (self.downgrade or not self.move.keeps_state):
+        moved.state, is_workflow = self.state_of(run), self.move.old.kind.is_workflow
+        is_alike = self.move.old.document["records"] == self.move.new.document["records"]
+        if run.pending_undos and not (is_alike and (is_workflow or not self.steps)):
             self._convert_undos(moved)
         # Signals stay in the inbox, unless the new graph would misread them there.
         unread = [m.content for m in inbox if isinstance(m.content, Signalled)]
         signals = [] if unread == [message.content for message in signals] else signals
-        if self.steps:
+        if self.steps and not is_workflow:
             self._check_results(run, moved)
         rejections = validate_inbox(self.program, moved, signals) if signals else None
         size = None if self.move.keeps_signals else len(inbox)
@@ -128,7 +139,9 @@ class Adopter:
         for number, (undo, state) in enumerate(reversed(undos)):
             if not undo.owed:
                 continue
-            if number < outdated:
+            if self.move.old.kind.is_workflow:  # Its undos take a step's values, and no local.
+                converted = convert_fields(self.move, state, is_resuming=True)
+            elif number < outdated:
                 with _refusals(self.program):
                     converted = self._stored(state, [plain_upgrade(self.program)])
             else:
@@ -153,28 +166,6 @@ def _refusals(program: Program) -> Iterator[None]:
         raise
     except (Exception, SystemExit) as error:
         raise UpgradeFailed(program.graph.name, error) from error
-
-
-def plain_upgrade(program: Program) -> Step:
-    """For an undo's state that format 1 has left as it was, without a note of its version."""
-    if step := program.upgrades.get(EVERY_VERSION):
-        return step
-    if program.upgrades:
-        raise Stranded("an undo's state is of an unknown version, so upgrade= must be a function")
-    return lambda state: state
-
-
-def upgraded_state(program: Program, stored: Json, steps: Sequence[Step]) -> object:
-    """The state object that the steps make of a stored state, with the defaults of added fields."""
-    if not steps:
-        return read_given(program.state, stored, "state")
-    kind = program.graph.kind
-    value = steps[0](ANY.decode(kind.input_of(stored)))
-    for step in steps[1:]:
-        value = step(by_own_type(value, kind.input_name))
-    if type(value) is program.state.cls:
-        return value
-    return read_given(program.state, kind.state_for(by_own_type(value, kind.input_name)), "state")
 
 
 def successors(lineage: Lineage, old: Graph, programs: Iterable[Program]) -> list[Adopter]:

@@ -36,10 +36,14 @@ _MOST_INNER_ERRORS = 10
 
 
 def result_of(
-    graph: Graph, program: Program | None, returned: object, callees: Callees | None = None
+    graph: Graph,
+    program: Program | None,
+    node: str,
+    returned: object,
+    callees: Callees | None = None,
 ) -> NodeResult:
     """Raises a `StepwellError` if `returned` is not something that a node may return."""
-    if field := graph.kind.result_field:
+    if field := graph.kind.result_field_of(node):
         if returned is None and graph.needed_result:
             raise InvalidValue(f"result: expected {graph.needed_result}, got None")
         output, size = stored_write(graph, program, field, returned, "result")
@@ -51,7 +55,7 @@ def result_of(
     if isinstance(returned, Route):
         outcome, writes = check_id("a route's label", returned.label), returned.writes
     elif isinstance(returned, Parking):
-        (wait, size), writes = _request(graph, returned, callees), returned.writes
+        (wait, size), writes = wait_request(graph, returned, callees), returned.writes
     if writes is None:
         writes = {}
     elif type(writes) is not dict and not isinstance(writes, Mapping):
@@ -107,7 +111,7 @@ def stored_write(
 def signal_name(graph: Graph, signal: Signal | str) -> str:
     """The name of a signal that `graph` declares."""
     name = signal.name if isinstance(signal, Signal) else check_id("a signal's name", signal)
-    if isinstance(signal, Signal) and signal.flow != graph.name:
+    if isinstance(signal, Signal) and signal.flow not in (None, graph.name):
         raise UnknownSignal(f"signal {name!r} belongs to flow {signal.flow!r}, not {graph.name!r}")
     if name not in graph.signals and (name := graph.signal_named(name)) not in graph.signals:
         known = sorted(graph.signals) or "none"
@@ -115,7 +119,9 @@ def signal_name(graph: Graph, signal: Signal | str) -> str:
     return name
 
 
-def _request(graph: Graph, parking: Parking, callees: Callees | None) -> tuple[WaitRequest, int]:
+def wait_request(
+    graph: Graph, parking: Parking, callees: Callees | None
+) -> tuple[WaitRequest, int]:
     def names(signals: Sequence[Signal | str] | Signal | str) -> tuple[str, ...]:
         several = [signals] if isinstance(signals, Signal | str) else signals
         return tuple(signal_name(graph, signal) for signal in several)
@@ -130,6 +136,8 @@ def _request(graph: Graph, parking: Parking, callees: Callees | None) -> tuple[W
         if not signals:
             raise InvalidArgument("Wait needs a signal; to wait for a time, return Sleep")
     elif isinstance(parking, Ask):
+        if parking.into is None or parking.type is not None:
+            raise InvalidArgument("a node's Ask takes into=, a field, whose type the answer has")
         screen_size("the question", [parking.prompt, parking.data], graph.max_bytes)
         question = StoredQuestion(
             None if parking.id is None else check_own_id("a question's id", parking.id),

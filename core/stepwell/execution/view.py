@@ -10,6 +10,7 @@ from stepwell.machine.model.patches import Change, changed_by
 from stepwell.values import check_constraint, from_stored
 from stepwell.values.containers import Entries, Items, Members
 from stepwell.values.equipped import Equipped
+from stepwell.values.records import Instance
 from stepwell.values.shape import Json, Shape
 
 _UNKNOWN = object()
@@ -34,6 +35,7 @@ class View:
         if self._whole is not None:
             return self._whole
         shape = self._program.state
+        assert isinstance(shape, Instance)
         try:
             shape.check_keys(self._stored, ())
             state = shape.cls(

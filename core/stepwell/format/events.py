@@ -47,6 +47,7 @@ EVENTS = {
     "cancelled": Layout(
         e.Cancelled, failure="failure", reason=Key("reason", None), actor=Key("actor", None)
     ),
+    "unwinding": Layout(e.Unwinding, since=2),
     "withdrawn": Layout(e.Withdrawn, node="node"),
     "closed": Layout(e.Closed),
     "terminated": Layout(

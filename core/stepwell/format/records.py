@@ -9,6 +9,7 @@ from stepwell.machine.model.results import (
     Calls,
     Deadline,
     NodeResult,
+    Onward,
     StoredQuestion,
     WaitRequest,
 )
@@ -32,7 +33,16 @@ from stepwell.machine.model.run import (
 from stepwell.machine.schedules import Missed, Overlap, Schedule, Timing
 
 CHOICES: dict[object, dict[str, int]] = {
-    Operation: {"set": 1, "append": 1, "put": 1, "trim": 1, "cut": 1, "drop": 1},
+    Operation: {
+        "set": 1,
+        "append": 1,
+        "put": 1,
+        "trim": 1,
+        "cut": 1,
+        "drop": 1,
+        "splice": 2,
+        "copy": 2,
+    },
     Ending: {"completed": 1, "failed": 1, "cancelled": 1},
     EarlierStatus: {"ready": 1, "waiting": 1},
     SuspensionCode: {
@@ -116,6 +126,15 @@ RECORDS = [
         failure=Key("failure", None),
         size=Key("size", 0),
         published=Key("published", []),
+        onward=Key("onward", None, since=2),
+    ),
+    Layout(
+        Onward,
+        since=2,
+        node=Key("node", None),
+        changes=Key("changes", []),
+        wait=Key("wait", None),
+        failure=Key("failure", None),
     ),
     Layout(Origin, run_id="run_id", revision="revision"),
     Layout(
@@ -231,6 +250,7 @@ RECORDS = [
         suspensions=Key("hindrances", []),
         status_before=Key("status_before", "ready"),
         closing=Key("closing", None),
+        unwinding=Key("unwinding", None, since=2),
         ending=Key("ending", None),
         failure=Key("failure", None),
     ),

@@ -33,7 +33,7 @@ I = TypeVar("I")  # noqa: E741
 O = TypeVar("O")  # noqa: E741
 INPUT, OUTPUT = "input", "output"
 _FLOW_OPTIONS = ("version", "upgrade", "limits", "max_bytes")
-_OPTIONS = {*_FLOW_OPTIONS, "retry", "timeout", "effect", "safe_errors"}
+ACTIVITY_OPTIONS = {*_FLOW_OPTIONS, "retry", "timeout", "effect", "safe_errors"}
 
 
 class Activity(Definition[I, O]):
@@ -133,7 +133,7 @@ def activity(function: Any = None, /, *, name: str | None = None, **options: Any
     `max_bytes` are a flow's options, and the others a node's. Its upgrades convert the input.
     """
     namespace = caller_names()
-    if unknown := options.keys() - _OPTIONS:
+    if unknown := options.keys() - ACTIVITY_OPTIONS:
         raise InvalidArgument(f"an activity has no option {min(unknown)!r}")
 
     def make(function: Callable[..., Any]) -> Activity[Any, Any]:
@@ -156,7 +156,7 @@ def activity(function: Any = None, /, *, name: str | None = None, **options: Any
     return make if function is None else make(function)
 
 
-def stand_in(flow: Flow[Any, Any], function: Callable[..., Any]) -> Activity[Any, Any]:
+def stand_in(flow: Definition[Any, Any], function: Callable[..., Any]) -> Activity[Any, Any]:
     """An activity with the name, the input and the result of `flow`."""
     parts, output = flow._parts, flow.compile().graph.output
     result = parts.state if output is None else Shapes(parts.namespace).hints(parts.state)[output]

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -19,7 +19,7 @@ from stepwell.graph.upgrades import EVERY_VERSION, Step
 from stepwell.limits import check_id
 from stepwell.values.annotations import Shapes
 from stepwell.values.containers import ANY
-from stepwell.values.records import Instance, is_class_with_fields
+from stepwell.values.records import Instance, Record, is_class_with_fields
 from stepwell.values.shape import Json, Records, Shape, Unstorable
 from stepwell.values.text import canonical
 
@@ -29,13 +29,19 @@ class Program:
     """A compiled flow: its graph, with the user's functions and types beside it."""
 
     graph: Graph
-    state: Instance
+    state: Record
     fields: dict[str, Field]
     nodes: dict[str, Node]
     bodies: dict[str, Body]
     undos: dict[str, Body]
     output: Shape
     upgrades: Mapping[str, Step | None]
+    callees: tuple[Any, ...] = ()
+    """For a workflow: the steps and flows that it names, which its worker serves too."""
+    code: Any = None
+    """For a workflow: its compiled function."""
+    describe_error: Callable[[BaseException], Json] | None = None
+    """For a step: what a calling workflow rebuilds its exception from."""
 
 
 def compile_parts(parts: Parts) -> Program:

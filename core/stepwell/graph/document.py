@@ -9,6 +9,7 @@ from stepwell.values.shape import Json
 
 DOCUMENT_FORMAT = 1
 """It is in the fingerprint, so only a document that uses something new may have a later one."""
+WORKFLOW_FORMAT = 2
 
 
 def describe_reducer(reducer: Reducer) -> Json:

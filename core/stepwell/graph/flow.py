@@ -13,7 +13,7 @@ from stepwell.errors import InvalidArgument, TooLarge
 from stepwell.graph.compiler import Program, compile_parts
 from stepwell.graph.limit import Limit, check_limits
 from stepwell.graph.outline import Outline, outline_of
-from stepwell.graph.parts import Edge, Endpoint, Node, Parts, Signal
+from stepwell.graph.parts import Edge, Endpoint, Node, Parts, Signal, former_names
 from stepwell.graph.retry import Retry, exception_classes
 from stepwell.graph.upgrades import Upgrade, check_upgrade
 from stepwell.limits import (
@@ -224,7 +224,7 @@ class Flow(Definition[S, O]):
         if undo_on_failure and undo is None:
             raise InvalidArgument("undo_on_failure= needs undo=")
         undo_retry = (undo_retry or retry or Retry()) if undo else None
-        options = (effect == "once", safe, undo, undo_retry, _former_names(was), undo_on_failure)
+        options = (effect == "once", safe, undo, undo_retry, former_names(was), undo_on_failure)
         limit = None if timeout is None else seconds("a node's timeout", timeout)
 
         def add(function: Any, *, distinct: bool = False) -> Any:
@@ -278,9 +278,7 @@ class Flow(Definition[S, O]):
         A signal that comes before its wait is kept for it, unless `keep` is false. `was` gives its
         earlier names, which older runs may wait for and older clients may send.
         """
-        signal = Signal(
-            check_id("a signal's name", name), into, keep, self.name, _former_names(was)
-        )
+        signal = Signal._of_flow(self.name, name, into, keep, was)
         if self._declare("signal", signal.name):
             [old] = [found for found in self._parts.signals if found.name == signal.name]
             self._parts.signals.remove(old)
@@ -319,11 +317,6 @@ def _check_effect(
     return safe
 
 
-def _former_names(was: str | Sequence[str]) -> tuple[str, ...]:
-    names = was if isinstance(was, list | tuple) else [was]
-    return tuple(check_id("a name in was=", name) for name in names)
-
-
 def _several(given: Endpoint | Sequence[Endpoint]) -> tuple[Any, ...]:
     if not isinstance(given, list | tuple | set):
         return (given,)
@@ -338,7 +331,7 @@ def name_of(flow: object) -> str:
 
 
 def programs(flows: Sequence[Definition[Any, Any]]) -> dict[str, Program]:
-    """The compiled flows that a driver serves, by fingerprint."""
+    """The compiled flows that a driver serves, by fingerprint, with all that its workflows name."""
     if isinstance(flows, Definition) or not all(isinstance(flow, Definition) for flow in flows):
         raise InvalidArgument(f"expected a list of flows and activities, not {flows!r}")
     served: dict[str, Program] = {}
@@ -347,4 +340,10 @@ def programs(flows: Sequence[Definition[Any, Any]]) -> dict[str, Program]:
             raise InvalidArgument(
                 f"two flows named {flow.name!r} have the same graph: give one a version="
             )
+    pending = list(served.values())
+    for program in pending:
+        for callee in (flow.compile() for flow in program.callees):
+            if callee not in pending:
+                pending.append(callee)
+                served.setdefault(callee.graph.fingerprint, callee)
     return served

@@ -63,7 +63,11 @@ def outline_of(graph: Graph) -> Outline:
         name: ANY.decode(json_schema(graph.fields[field].write)) if field else None
         for name, field in graph.signals.items()
     }
-    return Outline(tuple(graph.document["nodes"]), tuple(edges), signals)
+    return Outline(
+        tuple(graph.kind.awaits if graph.kind.is_workflow else graph.document["nodes"]),
+        tuple(edges),
+        signals,
+    )
 
 
 def _quote(text: str) -> str:

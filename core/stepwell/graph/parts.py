@@ -1,17 +1,21 @@
 """The parts of a flow, as they were declared. Compiling checks them."""
 
+import builtins
 import enum
+import functools
 import inspect
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, TypeAlias, overload
 
 import attrs
+from typing_extensions import TypeVar
 
 from stepwell.errors import InvalidArgument
 from stepwell.graph.limit import Limit
 from stepwell.graph.retry import Retry
 from stepwell.graph.signatures import asks_for_context
 from stepwell.graph.upgrades import Step
+from stepwell.limits import check_id
 from stepwell.values.hints import read_signature
 
 
@@ -28,17 +32,59 @@ END = Terminal.END
 """The target of an edge that ends its branch on purpose."""
 
 Endpoint: TypeAlias = Callable[..., Any] | str | Terminal
+Names: TypeAlias = str | Sequence[str]
 
 
-@attrs.frozen(eq=False)
-class Signal:
-    """A signal that a flow takes. `Flow.signal` declares one."""
+T = TypeVar("T", default=Any)
+
+
+@attrs.frozen(eq=False, init=False)
+class Signal(Generic[T]):
+    """A signal that workflows wait for, whose value is of `type`. Without one it has no value.
+
+    One that comes before its wait is kept for it, unless `keep` is false. `was` gives its earlier
+    names. A graph declares its own with `Flow.signal`.
+    """
 
     name: str
-    into: object
+    type: Any
     keep: bool
-    flow: str
-    was: tuple[str, ...] = ()
+    was: tuple[str, ...]
+    into: object = None
+    flow: str | None = None
+
+    @overload
+    def __init__(
+        self: "Signal[None]", name: str, *, keep: bool = ..., was: Names = ...
+    ) -> None: ...
+    @overload
+    def __init__(
+        self, name: str, type: "builtins.type[T]", *, keep: bool = ..., was: Names = ...
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Signal[Any]", name: str, type: Any, *, keep: bool = ..., was: Names = ...
+    ) -> None: ...
+    def __init__(self, name: str, type: Any = None, *, keep: bool = True, was: Names = ()) -> None:
+        self.__attrs_init__(check_id("a signal's name", name), type, bool(keep), former_names(was))
+
+    @classmethod
+    def _of_flow(cls, flow: str, name: str, into: object, keep: bool, was: Names) -> "Signal[Any]":
+        signal = cls(name, None, keep=keep, was=was)
+        object.__setattr__(signal, "into", into)
+        object.__setattr__(signal, "flow", flow)
+        return signal
+
+
+def former_names(was: Names) -> tuple[str, ...]:
+    names = was if isinstance(was, list | tuple) else [was]
+    return tuple(check_id("a name in was=", name) for name in names)
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    """An adapter says so of the function that it calls."""
+    told = getattr(function, "is_async", None) if isinstance(function, functools.partial) else None
+    return bool(told) or any(map(inspect.iscoroutinefunction, [function, type(function).__call__]))
 
 
 @attrs.frozen(eq=False)
@@ -63,8 +109,7 @@ class Body:
         takes_context = not _binds(signature, 1) if asks is None else asks
         if not _binds(signature, 1 + takes_context):
             raise InvalidArgument(f"it must take (state) or (state, ctx), not {signature}")
-        is_async = any(map(inspect.iscoroutinefunction, [function, type(function).__call__]))
-        return cls(function, takes_context, is_async)
+        return cls(function, takes_context, is_async(function))
 
 
 def _binds(signature: inspect.Signature, count: int) -> bool:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Collection, Iterator, Mapping
 
+from stepwell.graph.awaits import match
 from stepwell.graph.graph import ERROR, OK, Graph, source_name, sources_of
 from stepwell.graph.lineage import Lineage
 from stepwell.graph.parts import START
@@ -11,7 +12,7 @@ from stepwell.graph.upgrades import EVERY_VERSION, UNVERSIONED, number_of, show
 from stepwell.values.conversion import UNCHANGED, Conversion, conversion
 from stepwell.values.shape import Json, Misfit
 
-OTHER_KIND = "a flow and an activity cannot adopt each other's runs"
+OTHER_KIND = "a graph, an activity and a workflow cannot adopt each other's runs"
 
 
 class Transition:
@@ -23,6 +24,13 @@ class Transition:
         self.state: Conversion = conversion(old.state, new.state)
         self.nodes = _renames(old.nodes, new.nodes, old.former_nodes, new.former_nodes)
         """The new name of each node that has one."""
+        self._unmatched: set[str] = set()
+        if old.kind.is_workflow and new.kind.is_workflow:
+            matched = match([*old.kind.awaits.values()], [*new.kind.awaits.values()])
+            self.nodes = {name: other for name, other in matched.items() if other != name}
+            self._unmatched = old.kind.awaits.keys() - matched.keys()
+            # Its other fields are converted one by one, if the run still needs them.
+            self.state = conversion(*(g.kind.input_shape(g.state) for g in (old, new)))
         self.signals = _renames(old.signals, new.signals, old.former_signals, new.former_signals)
         self.upgrades: tuple[str, ...] = ()
         """The keys of the functions in the `upgrade=` of `new` to apply, in order."""
@@ -45,7 +53,28 @@ class Transition:
         return self.state is UNCHANGED and not self.upgrades
 
     def node(self, name: str) -> str:
-        return self.nodes.get(name, name)
+        """An await that has no counterpart beyond doubt gets a name that no node has."""
+        return f"{name}\t" if name in self._unmatched else self.nodes.get(name, name)
+
+    def undone_node(self, name: str) -> str:
+        """Any await of the same thing has the same undo."""
+        if name not in self._unmatched:
+            return self.node(name)
+        what = self.old.kind.awaits[name].what
+        return next((a.name for a in self.new.kind.awaits.values() if a.what == what), f"{name}\t")
+
+    def lack_of(self, name: str) -> str:
+        """How to say that `new` lacks a node."""
+        if name not in self._unmatched:
+            return f"node {name!r}"
+        if self.undone_node(name) not in self.new.nodes:
+            return f"the await {name!r}"
+        return f"a way to tell which await is {name!r}: give that one the label {name!r}"
+
+    def lacking_locals(self, name: str) -> list[str]:
+        """What the code after an await reads in `new`, and `old` does not store there."""
+        old, new = self.old.kind.awaits.get(name), self.new.kind.awaits.get(self.node(name))
+        return [local for local in new.needs if local not in old.keeps] if old and new else []
 
     def signal(self, name: str) -> str:
         """Also for a name that only a sender with other code knew."""
@@ -155,6 +184,12 @@ class Transition:
         added = new.join_names - {self.source(join) for join in old.join_names}
         stuck = {join for at in [START.value, *kept] for join in self._stuck_joins([at], set())}
         risks += [f"have passed a source of the join of {sources_of(j)}" for j in stuck & added]
+        risks += [
+            f"are at {node!r} and so lack the local {local!r}"
+            for node in (() if new.upgrades else kept)
+            for local in self.lacking_locals(node)
+            if local not in new.kind.input_shape(new.state).optional  # type: ignore[attr-defined]
+        ]
         found = [f"runs that {risk}" for risk in sorted(risks)]
         if self.state.risks and not self.upgrades:
             changes = "; ".join(map(str, self.state.risks))

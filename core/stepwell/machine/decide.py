@@ -30,6 +30,7 @@ from stepwell.machine.step.children import (
 )
 from stepwell.machine.step.routing import begin, conclude
 from stepwell.machine.step.waits import drop_unkept, end_waits, take_answer
+from stepwell.machine.step.workflow import commit_await
 from stepwell.values.shape import Misfit
 from stepwell.values.text import same
 
@@ -142,8 +143,10 @@ def _cross_and_resume(draft: Draft, results: dict[str, NodeResult], until: int) 
             if (draft.run.options.at or 0) > draft.now:
                 return
             begin(draft)
-        elif draft.run.visits and not commit_superstep(draft, results):
-            return
+        elif draft.run.visits:
+            commit = commit_await if draft.graph.kind.is_workflow else commit_superstep
+            if not commit(draft, results):
+                return
         if draft.run.waits:
             end_waits(draft, until)
             settle_detached(draft)

@@ -134,6 +134,10 @@ def apply(run: Run, event: e.Event) -> None:
             run.closing = "failed" if isinstance(event, e.Failed) else "cancelled"
             _set_failure(run, event.failure)
             run.waits.clear()
+        case e.Unwinding():
+            run.unwinding, run.closing, run.failure = run.failure, None, None
+            if run.unwinding and run.unwinding.code == "deadline_passed":
+                run.options = attrs.evolve(run.options, deadline=None)
         case e.Withdrawn():
             _leave_superstep(run, event.node)
         case e.Undoing():

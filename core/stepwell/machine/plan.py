@@ -1,5 +1,7 @@
 """Which nodes to attempt."""
 
+import uuid
+
 import attrs
 
 from stepwell.graph.graph import Graph
@@ -12,10 +14,13 @@ class Task:
 
     run: Run
     visit: Visit
+    child: int | None = None
+    """While a workflow undoes a step that ran as a child: its index."""
 
     @property
     def key(self) -> str:
-        return self.run.key(self.visit.number)
+        key = self.run.key(self.visit.number)
+        return key if self.child is None else str(uuid.uuid5(uuid.UUID(key), str(self.child)))
 
 
 def plan(graph: Graph, run: Run, now: int, holder: int = 0) -> list[Task]:

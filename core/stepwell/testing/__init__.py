@@ -1,6 +1,6 @@
 """Run flows in a test: in process, in virtual time, on the production core."""
 
-from stepwell.testing.context import make_context
+from stepwell.testing.context import in_context, make_context
 from stepwell.testing.exploration import Counterexample, explore
 from stepwell.testing.releases import assert_compatible, record_release
 from stepwell.testing.runner import Runner
@@ -10,6 +10,7 @@ __all__ = [
     "Runner",
     "assert_compatible",
     "explore",
+    "in_context",
     "make_context",
     "record_release",
 ]

@@ -1,5 +1,8 @@
 """A `ctx` for calling one node by hand."""
 
+import contextlib
+import types
+from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
@@ -7,7 +10,7 @@ import attrs
 
 from stepwell.client.clients import DEFAULT_SCOPE
 from stepwell.errors import Failure
-from stepwell.execution.context import Context
+from stepwell.execution.context import ATTEMPT, Context
 from stepwell.execution.items import stored_item
 from stepwell.machine import Run, Task
 from stepwell.machine.model.run import Visit
@@ -51,3 +54,13 @@ def make_context(
     outlet = _Lists([] if published is None else published, [] if emitted is None else emitted)
     task = Task(Run(scope, run_id), Visit(node, 1, error, attempt=attempt))
     return Context(task, instant("now", now), config, resources, outlet)
+
+
+@contextlib.contextmanager
+def in_context(ctx: Context[Any]) -> Iterator[None]:
+    """Have `context()` give `ctx`, for calling a step's function by hand."""
+    token = ATTEMPT.set(types.SimpleNamespace(context=lambda: ctx))
+    try:
+        yield
+    finally:
+        ATTEMPT.reset(token)

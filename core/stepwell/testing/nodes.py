@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
 import threading
 import time
 import weakref
@@ -18,6 +19,8 @@ from stepwell.graph.compiler import Program
 from stepwell.graph.flow import Flow
 from stepwell.graph.parts import Body, Node, identity
 from stepwell.machine.model.commands import AttemptReport
+from stepwell.workflows.steps import Step
+from stepwell.workflows.workflow import Workflow
 
 # Others, such as KeyboardInterrupt and pytest's own, are meant for the test.
 _NODE_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
@@ -39,6 +42,16 @@ class Stubs:
                 raise InvalidArgument(f"the stub for {key!r}: {error}") from None
 
     def _add(self, programs: dict[str, Program], key: Any, stub: Callable[..., Any]) -> None:
+        if isinstance(key, Step):
+            for program in (programs.setdefault(key.fingerprint, key.compile()), key.compile()):
+                self.bodies[program.nodes[key.name], False] = Body.of(key.as_node(stub))
+            return
+        if isinstance(key, Workflow):
+            self.callees[key.fingerprint] = program = _stand_in(key, stub).compile()
+            programs[program.graph.fingerprint] = program
+            return
+        if self._add_for_steps(programs, key, stub):
+            return
         body = Body.of(stub)
         if isinstance(key, Flow):
             self.callees[key.fingerprint] = program = stand_in(key, stub).compile()
@@ -57,6 +70,29 @@ class Stubs:
         if not found:
             raise InvalidArgument("it matches no node of these flows")
         self.bodies |= found
+
+    def _add_for_steps(
+        self, programs: dict[str, Program], key: Any, stub: Callable[..., Any]
+    ) -> bool:
+        """For a step's name, or its undo. The stub takes the step's own arguments."""
+        adapters = (
+            node.function for program in programs.values() for node in program.nodes.values()
+        )
+        found = {}
+        for step in filter(None, (getattr(adapter, "step", None) for adapter in adapters)):
+            node = step.compile().nodes[step.name]
+            if key == step.name:
+                found[node, False] = Body.of(step.as_node(stub))
+            elif step.undo and identity(key) == identity(step.undo):
+                found[node, True] = Body.of(step.as_undo(stub))
+        self.bodies |= found
+        return bool(found)
+
+
+def _stand_in(workflow: Workflow[Any, Any], stub: Callable[..., Any]) -> Step[Any, Any]:
+    """A step with the name, the parameters and the result of `workflow`."""
+    function = functools.wraps(workflow.function)(functools.partial(stub))
+    return Step(function, workflow.name, workflow._parts.namespace)
 
 
 class Caller:
@@ -88,6 +124,15 @@ class Caller:
         if later:
             done += zip(later, self._complete(_gather([*later.values()])), strict=True)
         return done
+
+    def go_on(self, attempt: Attempt, report: AttemptReport) -> AttemptReport:
+        """Run the code of a workflow that follows its step."""
+
+        async def in_own_context() -> list[AttemptReport]:
+            work = attempt.go_on(report, _NODE_ERRORS)
+            return [await asyncio.create_task(work, context=self._variables.copy())]
+
+        return self._complete(in_own_context())[0] if attempt.goes_on(report) else report
 
     def _complete(self, work: Coroutine[Any, Any, list[AttemptReport]]) -> list[AttemptReport]:
         if self._loop is None:

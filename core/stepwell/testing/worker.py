@@ -166,10 +166,13 @@ class MemoryWorker:
 
     def _run_attempts(self, record: MemoryRun, claim: Claim, attempts: list[Attempt]) -> None:
         for attempt, report in self._caller.attempt(attempts):
-            visit = report.visit
-            if attempt.error and visit.undoes is None:
-                record.errors[visit.node] = attempt.error
-            claim.reported(attempt, self.faults.heard(record, attempt, report))
+            report = self._caller.go_on(attempt, self.faults.heard(record, attempt, report))
+            if attempt.error and report.visit.undoes is None:
+                # What a workflow's own code raises goes by the flow's name.
+                is_own = attempt.program.code and (report.result.onward or not attempt.node)
+                name = record.run.flow if is_own else report.visit.node
+                record.errors[name] = attempt.error
+            claim.reported(attempt, report)
 
     def _commit_or_crash(self, record: MemoryRun, claim: Claim) -> Moment | None:
         """Commit the claim's next moment, unless the test has asked for a crash before it."""

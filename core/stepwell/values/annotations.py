@@ -139,8 +139,8 @@ class Shapes:
         origin, args = get_origin(annotation), get_args(annotation)
         cls = origin or annotation
         shape = partial(self._shape, bound=bound)
-        if annotation is None:
-            return NONE
+        if annotation is None or isinstance(annotation, Shape):
+            return annotation or NONE
         if annotation is LiteralString:
             return STR
         if annotation is Any or annotation is object:

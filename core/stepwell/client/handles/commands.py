@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from typing import Any
+from typing import Any, TypeVar
 
 from stepwell import errors
 from stepwell.client.handles.base import BaseHandle, O, S
@@ -22,13 +22,14 @@ from stepwell.machine.model.results import NodeResult
 from stepwell.machine.model.run import Visit
 from stepwell.values.text import canonical
 
+V = TypeVar("V")
 _NOT_GIVEN: Any = object()
 
 
 def signal(
     self: BaseHandle[S, O],
-    signal: Signal | str,
-    value: Any = None,
+    signal: Signal[V] | str,
+    value: V | None = None,
     *,
     id: str | None = None,
     conn: Any = None,
@@ -229,7 +230,7 @@ def resolve(
                 ERROR, failure=Failure(errors.Fail.code, message, visit.node, "Fail")
             )
         elif not retry:
-            settled = result_of(graph, self._program, result)
+            settled = result_of(graph, self._program, visit.node, result)
         return Resolve(visit, settled, **signed)
 
     # The caller names the node, and gives its result, in the terms of its own flow.

@@ -14,6 +14,7 @@ from stepwell.client.starts import create
 from stepwell.errors import CannotFork, CannotRetry, Compacted, InvalidArgument
 from stepwell.execution.inputs import check_own_id
 from stepwell.execution.results import writes_of
+from stepwell.execution.workflows.states import with_writes
 from stepwell.format import StoredMoment, load_events, load_run
 from stepwell.format.exports import Export, dump_export
 from stepwell.graph.graph import Graph
@@ -87,6 +88,11 @@ def fork(
     inherited["at"] = None if source.options.at is None else to_datetime(source.options.at)
     checked = attrs.evolve(options_of(inherited | options, now), origin=Origin(self.id, revision))
     new, moved = yield from _for_writes(self, graph, source, writes or {})
+    if writes and new.kind.is_workflow:
+        moved, writes = (
+            attrs.evolve(moved, state=with_writes(new, self._program, moved.state, writes)),
+            {},
+        )
     command = Fork(moved, at, writes_of(new, self._program, writes or {}), checked)
     # A repeat of a call that has made its fork starts nothing, whatever has happened since.
     if not is_named or (yield from store.header(self.scope, id)) is None:
@@ -109,7 +115,7 @@ def _for_writes(
         return graph, source
     new, names = adopter.move.new, set(map(field_name, writes))
     is_alike = names <= graph.fields.keys() and not adopter.may_reinterpret
-    if is_alike or not names <= new.fields.keys():
+    if not graph.kind.is_workflow and (is_alike or not names <= new.fields.keys()):
         return graph, source
     # A fork keeps no result and owes no undo, so those need not fit.
     visits = {node: attrs.evolve(visit, result=None) for node, visit in source.visits.items()}

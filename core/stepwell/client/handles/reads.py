@@ -14,6 +14,7 @@ from stepwell.client.handles.versions import adopter_for, as_adopted
 from stepwell.client.ops import Op
 from stepwell.client.store import LoadedRun
 from stepwell.execution.deploys import Adopter
+from stepwell.execution.workflows.states import locals_of
 from stepwell.format import load_events
 from stepwell.graph.compiler import Program
 from stepwell.graph.flow import Definition, name_of
@@ -22,6 +23,7 @@ from stepwell.limits import check_count, check_position
 from stepwell.machine import Run
 from stepwell.machine.lifecycle.adoption import Stranded, can_serve
 from stepwell.machine.lifecycle.ending import was_stopped
+from stepwell.machine.lifecycle.locals import has_locals
 from stepwell.times import Duration, seconds, to_datetime
 from stepwell.values import read_back
 from stepwell.values.containers import ANY
@@ -64,9 +66,9 @@ def result(self: BaseHandle[S, O], timeout: Duration | None = None) -> Op[O]:
 
 def _adopted_output(self: BaseHandle[S, O], adopter: Adopter, stored: Json) -> Op[Json]:
     old, new = adopter.move.old, adopter.move.new
-    if old.kind.result_field and new.kind.result_field:  # An activity's upgrades take its input.
+    if old.kind.first_node and old.output and new.output:  # Its upgrades do not take its result.
         with contextlib.suppress(Misfit):
-            return adopter.move.write(old.kind.result_field, new.kind.result_field, stored)
+            return adopter.move.write(old.output, new.output, stored)
         return stored
     whole = stored if old.output is None else (yield from self._load()).run.state
     if (state := _adopted_state(self, adopter, whole)) is None:
@@ -111,6 +113,8 @@ def _describe(self: BaseHandle[S, O], loaded: LoadedRun) -> Op[Description[S]]:
 
 def state_of(self: BaseHandle[S, O], graph: Graph, run: Run, adopter: Adopter | None) -> S:
     program, stored = self._program, run.state
+    if has_locals(graph, stored):
+        return _locals(self, run, adopter)  # type: ignore[no-any-return]
     if adopter:
         # An activity's result is no part of what is shown.
         stored = graph.kind.state_for(graph.kind.input_of(stored))
@@ -124,6 +128,15 @@ def state_of(self: BaseHandle[S, O], graph: Graph, run: Run, adopter: Adopter | 
             raise
         raise errors.DecodeError(f"{error}; {_read_as_json(self)}") from None
     return decoded
+
+
+def _locals(self: BaseHandle[S, O], run: Run, adopter: Adopter | None) -> Any:
+    try:
+        return locals_of(
+            self._program, adopter.state_of(run) if adopter and adopter.steps else run.state
+        )
+    except (Stranded, errors.DecodeError) as error:
+        raise errors.DecodeError(f"run {self.id!r}: {error}; {_read_as_json(self)}") from None
 
 
 def _unserved(self: BaseHandle[S, O], graph: Graph, run: Run) -> Op[list[str]]:

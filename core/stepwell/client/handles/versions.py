@@ -15,6 +15,7 @@ from stepwell.client.store import LoadedRun, Mark
 from stepwell.errors import DefinitionMismatch, InvalidValue
 from stepwell.execution.deploys import Adopter
 from stepwell.execution.results import signal_name
+from stepwell.graph.awaits import AT
 from stepwell.graph.graph import Graph
 from stepwell.graph.transition import transition
 from stepwell.machine import Moment, Run, decide
@@ -44,7 +45,10 @@ def as_adopted(adopter: Adopter | None, graph: Graph, run: Run) -> tuple[Graph, 
     """The run's place in the handle's flow, if it has one there. Its state is left as it is."""
     if adopter and not run.ending:
         with contextlib.suppress(Stranded):
-            return adopter.move.new, carried(adopter.move, run, ())[0]
+            moved = carried(adopter.move, run, ())[0]
+            if graph.kind.is_workflow and AT in run.state:
+                moved.state = run.state | {AT: adopter.move.node(run.state[AT])}
+            return adopter.move.new, moved
     return graph, run
 
 

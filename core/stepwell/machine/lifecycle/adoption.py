@@ -10,12 +10,15 @@ from typing import TypeVar
 
 import attrs
 
+from stepwell.graph.awaits import AT, RESUME
 from stepwell.graph.fields import Field
 from stepwell.graph.graph import TIMEOUT, Graph
 from stepwell.graph.lineage import Lineage
 from stepwell.graph.parts import START
 from stepwell.graph.transition import OTHER_KIND, Transition, transition
 from stepwell.machine.draft import Draft
+from stepwell.machine.lifecycle.locals import check_locals, convert_fields, has_locals
+from stepwell.machine.lifecycle.stranded import Stranded as Stranded
 from stepwell.machine.model.commands import Adopt
 from stepwell.machine.model.events import Adopted, Sealed
 from stepwell.machine.model.messages import Message, RunOutcome, Signalled
@@ -29,10 +32,6 @@ from stepwell.values.text import same
 
 _MOST_NAMED = 10
 _Signal = TypeVar("_Signal", MailboxSignal, Signalled)
-
-
-class Stranded(Exception):
-    """The run cannot move. The text says why, and holds none of the run's values."""
 
 
 def adopt(draft: Draft, command: Adopt) -> None:
@@ -70,7 +69,11 @@ def why_not_adoptable(move: Transition, run: Run, inbox: Sequence[Message] = ())
     try:
         carried(move, run, inbox)
         check_convertible(move)
-        if not move.upgrades:
+        if has_locals(move.old, run.state):
+            convert_fields(move, run.state, is_resuming=RESUME in run.visits)
+            defaults = getattr(move.new.kind.input_shape(move.new.state), "optional", ())
+            check_locals(move, run, lambda name: bool(move.new.upgrades) or name in defaults)
+        elif not move.upgrades:
             converted_state(move, run.state)
     except Stranded as reason:
         return str(reason)
@@ -93,6 +96,8 @@ def check_convertible(move: Transition) -> None:
 def converted_state(move: Transition, state: Json) -> Json:
     """A state in the new types, but for the defaults of added fields."""
     try:
+        if move.old.kind.is_workflow:
+            return move.new.kind.state_for(move.state.convert(move.old.kind.input_of(state)))
         return move.state.convert(state)
     except Misfit:
         changes = "; ".join(map(str, move.state.risks[:_MOST_NAMED]))
@@ -130,8 +135,10 @@ class _Carrier:
         visits = {visit.node: visit for visit in map(self._visit, run.visits.values())}
         if len(visits) < len(run.visits):
             self.lacking.add(f"a node of its own for each of {sorted(run.visits)}")
+        if move.old.kind.is_workflow and AT in run.state and run.closing != "failed":
+            self._node(run.state[AT])
         for undo in run.pending_undos:
-            if undo.owed and move.node(undo.node) not in self._new.undos:
+            if undo.owed and move.undone_node(undo.node) not in self._new.undos:
                 self.lacking.add(f"the undo of node {undo.node!r}")
         return attrs.evolve(
             run,
@@ -141,16 +148,18 @@ class _Carrier:
             joins=self._joins(),
             mailbox={number: self.signal(signal) for number, signal in run.mailbox.items()},
             dead_end=run.dead_end and move.source(run.dead_end),
-            pending_undos=tuple(attrs.evolve(u, node=move.node(u.node)) for u in run.pending_undos),
-            standing=tuple(dict.fromkeys(map(move.node, run.standing))),
+            pending_undos=tuple(
+                attrs.evolve(u, node=move.undone_node(u.node)) for u in run.pending_undos
+            ),
+            standing=tuple(dict.fromkeys(move.nodes.get(node, node) for node in run.standing)),
             suspensions=tuple(
-                attrs.evolve(s, node=s.node and move.node(s.node)) for s in run.suspensions
+                attrs.evolve(s, node=s.node and move.undone_node(s.node)) for s in run.suspensions
             ),
         )
 
     def _node(self, name: str) -> str:
         if (node := self._move.node(name)) not in self._new.nodes:
-            self.lacking.add(f"node {name!r}")
+            self.lacking.add(self._move.lack_of(name))
         return node
 
     def _joins(self) -> dict[str, tuple[str, ...]]:
@@ -165,6 +174,10 @@ class _Carrier:
 
     def _visit(self, visit: Visit) -> Visit:
         result = visit.result and self._result(visit.node, visit.result)
+        if result and result.onward:  # The new code goes on from the step's result by itself.
+            result = attrs.evolve(result, onward=None) if result.writes else None
+        if visit.undoes is not None and self._move.old.kind.is_workflow:
+            return attrs.evolve(visit, node=self._move.undone_node(visit.node), result=result)
         return attrs.evolve(visit, node=self._node(visit.node), result=result)
 
     def _result(self, node: str, result: NodeResult) -> NodeResult:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from stepwell.errors import Failure
 from stepwell.machine.draft import Draft, RunFailure
+from stepwell.machine.lifecycle.unwinding import catch_up, may_unwind, unwind
 from stepwell.machine.model import events as e
 from stepwell.machine.model.messages import Stop
 from stepwell.machine.step.barrier import cross
@@ -11,10 +12,15 @@ from stepwell.machine.step.children import detach, settle_detached, stop_childre
 from stepwell.machine.step.doubts import give_up_visit, leave_superstep_standing
 from stepwell.machine.step.reducing import preview
 
+STOP_CODES = ("cancelled", "terminated", "deadline_passed")
+
 
 def fail(draft: Draft, error: RunFailure) -> None:
     _cancel_children(draft, "its parent failed")
-    draft.emit(e.Failed(error.failure, error.wait))
+    if error.failure == draft.run.unwinding:  # The cancel has left a workflow's function.
+        draft.emit(e.Cancelled(error.failure))
+    else:
+        draft.emit(e.Failed(error.failure, error.wait))
 
 
 def expire(draft: Draft) -> None:
@@ -30,7 +36,7 @@ def stop(draft: Draft, order: Stop) -> None:
             stop_children(draft, wait, stop_for_children(order.actor))
         leave_superstep_standing(draft)
         draft.emit(e.Terminated(failure, order.reason, order.actor))
-    elif not run.closing:
+    elif not run.closing and not run.unwinding:
         _cancel_children(draft, "its parent was cancelled")
         draft.emit(e.Cancelled(failure, order.reason, order.actor))
 
@@ -42,7 +48,7 @@ def stop_for_children(actor: str | None) -> Stop:
 
 def was_stopped(failure: Failure) -> bool:
     """Whether its own run was cancelled, was terminated or ran out of time, and not a child."""
-    return failure.code in ("cancelled", "terminated", "deadline_passed") and not failure.run_id
+    return failure.code in STOP_CODES and not failure.run_id
 
 
 def was_terminated(failure: Failure) -> bool:
@@ -61,6 +67,11 @@ def continue_ending(draft: Draft, running: Collection[str]) -> None:
     visits = sorted(run.visits.values(), key=lambda visit: visit.node)
     if any(not visit.result and (visit.must_finish or visit.node in running) for visit in visits):
         return
+    if is_unwinding := may_unwind(draft):
+        if catch_up(draft):
+            draft.emit(e.Completed())
+            return
+        visits = list(run.visits.values())
     for visit in visits:
         if visit.result and not visit.result.failure:
             if graph.kind.is_undone_by_parent:
@@ -76,7 +87,7 @@ def continue_ending(draft: Draft, running: Collection[str]) -> None:
             give_up_visit(draft, visit)
         draft.emit(e.Withdrawn(visit.node))
     settle_detached(draft)
-    if run.detached:
+    if run.detached or (is_unwinding and unwind(draft)):
         return
     if undo := next((undo for undo in reversed(run.pending_undos) if undo.owed), None):
         draft.emit(e.Undoing(undo.node, run.last_visit + 1, undo.visit))

@@ -23,10 +23,10 @@ from stepwell.machine.step.reducing import write
 def fork(draft: Draft, command: Fork) -> None:
     """Start the fork. It owes no undo for its source, and repeats the superstep under way."""
     source, graph, now = command.source, draft.graph, draft.now
-    if source.closing or source.ending:
+    if source.closing or source.ending or source.unwinding:
         raise CannotFork(
             f"at revision {source.revision} run {source.id!r} has "
-            f"{source.ending or source.closing} already; fork an earlier revision"
+            f"{source.ending or source.closing or 'cancelled'} already; fork an earlier revision"
         )
     for wait in source.waits.values():
         if wait.node in graph.undos and wait.progress.completed:

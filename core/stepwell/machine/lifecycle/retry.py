@@ -36,12 +36,16 @@ def retry_point(
     run, before, failed_at, culprit = copy(blank), blank, now, None
     undone: list[str] = []
     late = defaultdict[int, set[int]](set)
+    resumed: dict[int | None, Run] = {}
     for at, events in moments:
-        resumed: dict[int | None, Run] = {}
+        # A workflow fails a moment after the await that its error came from.
+        resumed = dict(list(resumed.items())[-1:])
         for event in events:
             match event:
                 case e.Resumed():
                     resumed[event.visit] = copy(run)
+                case e.Finished() if event.failure:
+                    resumed[run.visits[event.node].number] = copy(run)
                 case e.Failed() | e.Cancelled():
                     culprit, failed_at = getattr(event, "wait", None), at
                     before = resumed.get(culprit) or copy(run)

@@ -185,6 +185,11 @@ class Cancelled:
 
 
 @attrs.frozen
+class Unwinding:
+    """A cancelled workflow goes on, with the cancel as an exception, so that its handlers run."""
+
+
+@attrs.frozen
 class Withdrawn:
     """A node leaves a superstep that will never commit."""
 
@@ -414,6 +419,7 @@ Event: TypeAlias = (
     | Completed
     | Failed
     | Cancelled
+    | Unwinding
     | Withdrawn
     | Closed
     | Terminated

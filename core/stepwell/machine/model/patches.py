@@ -1,5 +1,6 @@
 """Changes to a stored state. Applying one needs no flow, and leaves the old state as it was."""
 
+import functools
 import itertools
 import operator
 from collections.abc import Iterable
@@ -10,7 +11,7 @@ import attrs
 from stepwell.values.shape import Json
 from stepwell.values.text import dumps
 
-Operation: TypeAlias = Literal["set", "append", "put", "trim", "cut", "drop"]
+Operation: TypeAlias = Literal["set", "append", "put", "trim", "cut", "drop", "splice", "copy"]
 
 
 @attrs.frozen
@@ -18,7 +19,8 @@ class Change:
     """One change to a field.
 
     `set` it, `append` items, `put` (key, item) pairs, `trim` so many items off the front, `cut`
-    it down to its first so many, or `drop` the field.
+    it down to its first so many, or `drop` the field. `splice` is [place, count, items]: so many
+    give way to those items. `copy` sets it to what a path leads to in the state.
     """
 
     op: Operation
@@ -33,6 +35,9 @@ def changed_by(value: Any, op: str, operand: Any) -> Any:
         return value + operand
     if op == "trim":
         return value[operand:]
+    if op == "splice":
+        place, count, items = operand
+        return value[:place] + items + value[place + count :]
     if op == "cut":
         return type(value)(
             itertools.islice(value.items() if type(value) is dict else value, operand)
@@ -46,8 +51,12 @@ def changed_by(value: Any, op: str, operand: Any) -> Any:
 def patched(state: dict[str, Json], changes: Iterable[Change]) -> dict[str, Json]:
     state = state.copy()
     for change in changes:
-        if change.op == "drop":
+        if change.op == "set":
+            state[change.field] = change.value
+        elif change.op == "drop":
             del state[change.field]
+        elif change.op == "copy":
+            state[change.field] = functools.reduce(operator.getitem, change.value, state)
         else:
             state[change.field] = changed_by(state.get(change.field), change.op, change.value)
     return state

@@ -4,6 +4,7 @@ import attrs
 
 from stepwell.errors import Failure
 from stepwell.graph.graph import OK
+from stepwell.machine.model.patches import Change
 from stepwell.values.shape import Json
 
 
@@ -59,6 +60,20 @@ class WaitRequest:
 
 
 @attrs.frozen
+class Onward:
+    """What a workflow's function did after a node's step: it came to the await `node`, or ended.
+
+    If it ended in `failure`, there are no `changes`.
+    """
+
+    node: str | None = None
+    changes: tuple[Change, ...] = ()
+    wait: WaitRequest | None = None
+    """What it awaits there, unless that is a step."""
+    failure: Failure | None = None
+
+
+@attrs.frozen
 class NodeResult:
     """What one node returned or raised. A whole run ends in a `RunOutcome`."""
 
@@ -71,3 +86,4 @@ class NodeResult:
     size: int = 0
     published: tuple[tuple[str, Json], ...] = ()
     """Items for named streams. Like writes, they count only if the superstep commits."""
+    onward: Onward | None = None

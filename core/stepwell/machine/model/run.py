@@ -309,6 +309,8 @@ class Run:
     """What the run was when it was suspended."""
     closing: Ending | None = None
     """How the run will end, once its nodes and children have stopped and its undos have run."""
+    unwinding: Failure | None = None
+    """The cancel that has been raised in a workflow's function."""
     ending: Ending | None = None
     failure: Failure | None = None
 

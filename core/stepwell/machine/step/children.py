@@ -127,6 +127,11 @@ def results(draft: Draft, wait: OpenWait) -> tuple[list[tuple[str, Json]], Failu
     calls, writes = wait.calls, list[tuple[str, Json]]()
     assert calls
     ended = dict(sorted(wait.progress.outcomes(), key=lambda pair: pair[0]))
+    failure = next((o.failure for _, o in wait.progress.outcomes() if o.failure), None)
+    if draft.graph.kind.is_workflow and calls.into:
+        return [
+            (calls.into, _collected(draft, wait, calls, ended))
+        ], None if calls.errors else failure
     outputs = {index: outcome.output for index, outcome in ended.items() if not outcome.failure}
     for index, output in outputs.items():
         if own := calls.callees[calls.inputs[index][0]].into:
@@ -136,12 +141,30 @@ def results(draft: Draft, wait: OpenWait) -> tuple[list[tuple[str, Json]], Failu
         places: Any = range(len(calls.inputs)) if keeps_places else outputs
         writes.append((calls.into, [outputs.get(index, [None])[-1] for index in places]))
     if calls.errors is None:
-        return writes, next((o.failure for _, o in wait.progress.outcomes() if o.failure), None)
+        return writes, failure
     failures = [ChildFailure(index, o.failure) for index, o in ended.items() if o.failure]
     return [
         *writes,
         (calls.errors, [attrs.asdict(failure, filter=_is_value) for failure in failures]),
     ], None
+
+
+def _collected(draft: Draft, wait: OpenWait, calls: Calls, ended: dict[int, RunOutcome]) -> Json:
+    """For a workflow: each child's flow and how it ended. Its undo needs its input too."""
+    children = []
+    for index, outcome in ended.items():
+        position, state = calls.inputs[index]
+        child: Json = {"index": index, "flow": calls.callees[position].flow}
+        if outcome.failure:
+            child["failure"] = attrs.asdict(outcome.failure) | {
+                "standing": [*outcome.failure.standing]
+            }
+        else:
+            child["result"] = outcome.output[-1]
+            if wait.node in draft.graph.undos and "input" in state:
+                child["input"] = state["input"]
+        children.append(child)
+    return children
 
 
 def _is_value(field: "attrs.Attribute[Any]", _: object) -> bool:

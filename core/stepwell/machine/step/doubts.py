@@ -6,8 +6,10 @@ Otherwise its node is noted as standing, and the run's failure, if it comes to o
 
 from collections.abc import Iterable
 
+from stepwell.graph.awaits import BEGIN
 from stepwell.machine.draft import Draft
 from stepwell.machine.model import events as e
+from stepwell.machine.model.patches import Change
 from stepwell.machine.model.run import OpenWait, Visit
 
 
@@ -51,7 +53,9 @@ def give_up_call(draft: Draft, wait: OpenWait) -> None:
 
 def _owe_or_leave(draft: Draft, node: str, visit: int) -> None:
     if node in draft.graph.undone_on_failure:
-        draft.emit(e.Owed(node, visit))
+        # A workflow's state may still have the result of the step's last visit.
+        field = draft.graph.kind.result_field_of(node)
+        draft.emit(e.Owed(node, visit, (Change("set", field, None),) if field else ()))
     else:
         _leave_standing(draft, [node])
 
@@ -74,8 +78,9 @@ def take_from_children(draft: Draft, wait: OpenWait) -> bool:
     is_in_doubt = False
     for index, outcome in sorted(wait.progress.outcomes(), key=lambda pair: pair[0]):
         if outcome.failure and outcome.failure.standing:
-            is_activity = wait.calls.callees[wait.calls.inputs[index][0]].node is not None
-            if is_activity and wait.node in draft.graph.undos:
+            is_activity = wait.calls.callees[wait.calls.inputs[index][0]].node not in (None, BEGIN)
+            # A step that a workflow calls has its own undo, and decides for itself.
+            if is_activity and wait.node in draft.graph.undos and not draft.graph.kind.is_workflow:
                 is_in_doubt = True
             else:
                 nodes += outcome.failure.standing

@@ -25,7 +25,7 @@ def write(draft: Draft, node: str, writes: Mapping[str, Json], replaced: Collect
     """Fold one node's writes into the state."""
     changes: list[Change] = []
     for name, value in writes.items():
-        field, current = draft.graph.fields[name], draft.run.state[name]
+        field, current = draft.graph.fields[name], draft.run.state.get(name)
         if field.reducer and field.reducer.kind == "first":
             sealed = name in draft.run.sealed
             if name not in replaced and (sealed or value is None):

@@ -1,17 +1,28 @@
 """Follows the edges of an outcome, and ends a run that has nothing left to do."""
 
 from stepwell.errors import Failure
+from stepwell.graph.awaits import BEGIN, OUTCOME, RESUME
 from stepwell.graph.graph import OK, sources_of
 from stepwell.graph.parts import END, START
 from stepwell.machine.draft import Draft, RunFailure
 from stepwell.machine.model import events as e
+from stepwell.machine.model.patches import Change
 from stepwell.values.shape import Json
 
 _END = END.value
 
 
 def begin(draft: Draft) -> None:
-    route(draft, START.value, OK, draft.run.state)
+    if draft.graph.kind.is_workflow:
+        draft.emit(e.Scheduled(BEGIN, 1))
+    else:
+        route(draft, START.value, OK, draft.run.state)
+
+
+def resume(draft: Draft, node: str, outcome: str, error: Failure | None = None) -> None:
+    """Have a workflow's function go on from the await `node`, which has ended."""
+    draft.emit(e.Patched(node, (Change("set", OUTCOME, outcome),)))
+    draft.emit(e.Scheduled(RESUME, draft.run.last_visit + 1, error))
 
 
 def route(

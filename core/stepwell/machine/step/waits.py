@@ -14,7 +14,7 @@ from stepwell.machine.model.results import WaitRequest
 from stepwell.machine.model.run import GivenAnswer, MailboxSignal, OpenWait, Run, Visit
 from stepwell.machine.step import children, doubts
 from stepwell.machine.step.reducing import write
-from stepwell.machine.step.routing import route
+from stepwell.machine.step.routing import resume, route
 from stepwell.values.shape import Json
 
 
@@ -119,7 +119,12 @@ def end_waits(draft: Draft, until: int) -> None:
         )
         try:
             _update(draft, wait, writes, failure)
-            route(draft, wait.node, outcome, before, failure)
+            if graph.kind.is_workflow:
+                resume(
+                    draft, wait.node, writes[0][0] if cause.signal and writes else outcome, failure
+                )
+            else:
+                route(draft, wait.node, outcome, before, failure)
         except RunFailure as error:
             error.wait = wait.visit
             raise
