@@ -29,7 +29,7 @@ class Machine:
     def report(self, returned):
         [visit] = self.run.visits.values()
         return self.do(
-            Advance([AttemptReport(visit, result_of(self.graph, self.program, returned))])
+            Advance([AttemptReport(visit, result_of(self.graph, self.program, "", returned))])
         )
 
 

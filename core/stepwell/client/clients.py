@@ -218,7 +218,7 @@ class BlockingClient(BaseClient):
         conn: Any = None,
         **options: Unpack[StartArguments],
     ) -> Handle[Any, Any]:
-        """Start a call of a workflow or a step, or a flow with its `input`. It is stored when this returns.
+        """Start a call, or a flow with its `input`. The run is stored when this returns.
 
         With an `id`, the same flow and input give the existing run, and anything else raises
         `StartConflict`. Given a flow's name, the input and the handle's values are JSON. With

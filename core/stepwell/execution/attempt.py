@@ -21,6 +21,7 @@ from stepwell.execution.validation import check_state_accepts
 from stepwell.execution.view import View
 from stepwell.graph.compiler import Program
 from stepwell.graph.parts import Body
+from stepwell.graph.returns import Parking
 from stepwell.logs import log
 from stepwell.machine import Run, Task
 from stepwell.machine.model.commands import AttemptReport
@@ -145,7 +146,7 @@ class Attempt:
                 return self._fail(asyncio.CancelledError())
             self._begun = True
             returned = body.function(*arguments)
-            if body.is_async or (returned is not None and inspect.isawaitable(returned)):
+            if body.is_async or (returned is not None and _is_unfinished(returned)):
                 return returned  # type: ignore[no-any-return]
         except caught as error:
             return self._fail(error)
@@ -320,3 +321,8 @@ class Attempt:
         if not retry or isinstance(error, retry.on):
             return True
         return all(isinstance(inner, retry.on) for inner in inner_errors(error))
+
+
+def _is_unfinished(returned: object) -> bool:
+    """A wait is awaitable too, but a node that returns one has finished."""
+    return not isinstance(returned, Parking) and inspect.isawaitable(returned)

@@ -104,7 +104,7 @@ class Step(Function[P, R], Activity[dict[str, Any], R]):
 
 
 class _Adapter(functools.partial[Any]):
-    """Calls `call` with one value, and tells of `function` where it was written and if it is async."""
+    """Calls `call` with one value. It has the place of `function`, and is async if that is."""
 
     def __new__(cls, function: Callable[..., Any], call: Callable[[Any], Any]) -> "_Adapter":
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):

@@ -40,7 +40,7 @@ class Workflow(Function[P, R]):
         return f"<workflow {self.name!r}>"
 
     def compile(self) -> Program:
-        """Check the function, and raise `InvalidFlow` with all of its faults. First use does this."""
+        """Check the function, and raise `InvalidFlow` with all its faults. First use does this."""
         if self._program is None:
             shapes = Shapes(self._parts.namespace)
             arguments = self._arguments(shapes)

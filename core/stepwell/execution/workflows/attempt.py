@@ -1,4 +1,4 @@
-"""An attempt at one of a workflow's awaits: its step, if it has one, and then the function's code."""
+"""An attempt at a workflow's await: its step, if it has one, and then the function's code."""
 
 import inspect
 import types

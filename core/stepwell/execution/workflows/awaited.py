@@ -34,7 +34,7 @@ def finder(code: Code, deployed: Callable[[], Iterable[Program]]) -> Programs:
         if found := [program for program in deployed() if program.graph.name == name]:
             return found[-1]
         raise UnknownFlow(
-            f"{name!r} is called, but the workflow does not name it and its worker does not have it; "
+            f"{name!r} is called, but neither the workflow nor its worker names it; "
             "add it to the worker's list"
         )
 
@@ -126,7 +126,7 @@ def _result(callee: Program, stored: Json) -> Any:
 
 
 def undoable_children(state: Json, find: Programs) -> Iterator[tuple[int, Program, Any, Any]]:
-    """Each completed child whose step has an undo, last first: its index, flow, input and result."""
+    """Each completed child whose step has an undo, last first: index, flow, input and result."""
     for child in reversed(state[state[awaits.AWAITED]]):
         if "input" in child and (callee := find(child["flow"])).describe_error and callee.undos:
             input = from_stored(

@@ -168,7 +168,7 @@ def read_input(program: Program, stored: Json) -> dict[str, Any]:
 
 
 def _hide_own_frames(error: BaseException) -> None:
-    """`failed` takes the first frame for the engine's. The user's code begins after more of them."""
+    """`failed` takes the first frame for the engine's. Here it has more of them."""
     frames = error.__traceback__
     while (
         frames

@@ -104,7 +104,7 @@ def _adopted(program: Program, move: Transition, steps: Sequence[Step], run: Run
 
 
 def _upgraded(state: Json, steps: Sequence[Step]) -> dict[str, Any]:
-    """The locals that the functions add or change. The others keep their classes and stay shared."""
+    """The locals that the functions add or change. The others keep their classes."""
     before = plain_locals(state)
     after: Any = {name: ANY.decode(value) for name, value in before.items()}
     for step in steps:

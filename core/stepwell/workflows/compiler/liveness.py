@@ -1,4 +1,4 @@
-"""Two backward passes over the hoisted function: the live locals at each site, and what follows it."""
+"""Backward passes over the hoisted function: the live locals at each site, and what follows it."""
 
 import ast
 from collections import defaultdict

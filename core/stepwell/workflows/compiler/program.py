@@ -225,7 +225,7 @@ class _Compiler:
         return sorted((edge | {"when": None, "otherwise": False} for edge in edges), key=canonical)
 
     def nodes(self) -> tuple[dict[str, Node], dict[str, Retry]]:
-        """The node of each step's own activity, under the await's name; and all that have an undo."""
+        """Each step's own node under the name of its await, and the awaits that have an undo."""
         nodes, undos = dict[str, Node](), dict[str, Retry]()
         for site in self.sites.values():
             called = (

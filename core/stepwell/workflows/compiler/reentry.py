@@ -1,8 +1,9 @@
 """Adds the guards by which the hoisted function can be entered at any site.
 
-The function keeps the user's own statements. `_sw_at` is the number of the site to reach, and 0 once
-it is reached. While it is set, other statements are skipped, and each `if`, loop and `try` takes the
-branch that holds the site. The function leaves at a site by a `return`, which no `finally` acts on.
+The function keeps the user's own statements. `_sw_at` is the number of the site to reach, or 0
+once it is reached. While it is set, other statements are skipped, and each `if`, loop and `try`
+takes the branch that holds the site. The function leaves at a site by a `return`, which no
+`finally` acts on.
 
 Guards stand on the line of the `def`, so that a debugger stops only at the lines that do run.
 """
@@ -121,11 +122,12 @@ class Rewriter:
     def _code(self, template: str, **parts: Any) -> Block:
         return code(template, self._top, **parts)
 
+    def _numbers(self, *nodes: ast.AST) -> list[int]:
+        """Those of their sites. Rewriting a statement takes its sites out of the tree."""
+        return [self._sites[node].number for node in own_nodes(*nodes) if node in self._sites]
+
     def _last(self, *nodes: ast.AST) -> int:
-        """The number of the last site in them, or 0."""
-        return max(
-            (self._sites[n].number for n in own_nodes(*nodes) if n in self._sites), default=0
-        )
+        return max(self._numbers(*nodes), default=0)
 
     def _touching(self, *nodes: ast.AST, at: ast.AST) -> Block:
         mask = self._touches.of(*nodes)
@@ -159,7 +161,8 @@ class Rewriter:
             take = code("TARGET = _sw_segment.took(_sw_item)", node.target, TARGET=node.target)
             take = [*self._touching(node.target, at=node.target), *take]
             return self._code(_FOR.format(last=last), ITERATOR=node.iter, TAKE=take, **parts)
-        head = f"{'if' if isinstance(node, ast.If) else 'while'} (_sw_at <= {last} if _sw_at else TEST)"
+        word = "if" if isinstance(node, ast.If) else "while"
+        head = f"{word} (_sw_at <= {last} if _sw_at else TEST)"
         chosen = self._code(f"{head}:\n BODY\nelse:\n ELSE", TEST=node.test, **parts)
         return [*self._touching(node.test, at=self._top), *chosen]
 
@@ -204,13 +207,14 @@ class Rewriter:
             f"if _sw_at <= {self._last(*node.body)}:\n BODY", BODY=self._block(node.body)
         )
         for handler in reversed(node.handlers):
-            last, inner = self._last(*handler.body), self._block(handler.body)
+            numbers = self._numbers(*handler.body)
+            last, inner = max(numbers, default=0), self._block(handler.body)
             if isinstance(node, ast.Try):
                 caught = handler.type or expression("_sw_segment.BaseException", handler)
                 chosen = f"(_sw_segment.BaseException if _sw_at <= {last} else ()) if _sw_at else X"
                 handler.type = expression(chosen, handler.type or handler, X=caught)
             if handler in self._held:
-                [error], first = self._held[handler], self._first(handler)
+                [error], first = self._held[handler], min(numbers)
                 body += self._code(f"if {first} <= _sw_at <= {last}: raise ERROR", ERROR=error)
                 if handler.name:
                     named = "if not _sw_at: E = ERROR\ntry:\n BODY\nfinally:\n E = None\n del E"
@@ -219,9 +223,6 @@ class Rewriter:
             handler.body = inner
         node.body, node.orelse = body, self._block(node.orelse)
         return [node]
-
-    def _first(self, node: ast.AST) -> int:
-        return min(self._sites[part].number for part in own_nodes(node) if part in self._sites)
 
 
 class _Plain(ast.NodeTransformer):

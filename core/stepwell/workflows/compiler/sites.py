@@ -1,4 +1,4 @@
-"""Finds the awaits that may be durable, and refuses what would lose durability or change meaning."""
+"""Finds the awaits that may be durable, and refuses what would not be, or would change."""
 
 import ast
 import asyncio

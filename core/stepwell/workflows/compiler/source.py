@@ -24,8 +24,8 @@ class Source:
     def of(cls, function: Callable[..., Any], name: str) -> "Source":
         if not inspect.isfunction(function) or hasattr(function, "__wrapped__"):
             raise InvalidArgument(
-                f"@workflow takes a plain function, not {function!r}: it compiles the source, so no "
-                "other decorator may stand below it. A name is name="
+                f"@workflow takes a plain function, not {function!r}: it compiles the source, so "
+                "no other decorator may stand below it. A name is name="
             )
         code = function.__code__
         if not inspect.iscoroutinefunction(function):
@@ -42,8 +42,8 @@ class Source:
             is_found = False
         if not is_found:
             problem = (
-                f"there is no source to read for it in {code.co_filename}; define it in a file or a "
-                "notebook's cell, and ship the .py files"
+                f"there is no source to read for it in {code.co_filename}; define it in a file or "
+                "a notebook's cell, and ship the .py files"
             )
             raise InvalidFlow(name, [problem])
         return source

@@ -17,7 +17,7 @@ from stepwell.workflows.frames.loading import load_frame
 
 _MOST_BYTES = 2**20
 _ORIGIN = "_stepwell_failure"
-"""The attribute by which an exception that leaves the workflow still names the step that raised it."""
+"""By this attribute, an exception that leaves the workflow still names the step that raised it."""
 
 
 def dump_exception(catalog: Catalog, error: BaseException) -> Json:

@@ -100,7 +100,7 @@ def form_of_spent(form: Form) -> Form:
 
 
 def plain_locals(state: Json) -> dict[str, Json]:
-    """An instance becomes an object of its attributes, and what holds itself a note in that place."""
+    """An instance becomes an object of its attributes. A cycle is cut, with a note in its place."""
     roots = {key[1:]: value for key, value in state.items() if is_local(key)}
     done: dict[int, Json] = {}
 
