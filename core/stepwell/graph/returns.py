@@ -162,6 +162,10 @@ class Call(Parking[T_co]):
             target, input = taken(target)
         self.__attrs_init__(target, input, **options)
 
+    def __hash__(self) -> int:
+        """`asyncio.gather` hashes what it is given, and must get as far as our refusal."""
+        return hash(self.target)
+
 
 def taken(call: Call) -> tuple[Definition[Any, Any], Any]:
     """The flow and the input of a call, which then need not be awaited any more."""

@@ -10,9 +10,11 @@ from stepwell.graph.signatures import NodeContext, module_of, names_for
 from stepwell.values.annotations import Shapes
 from stepwell.values.hints import read_hints, read_signature
 from stepwell.values.records import Record
+from stepwell.values.scalars import SCALARS
 from stepwell.values.shape import Json, Unstorable
 
 RETURN = "return"
+_PLAIN = [SCALARS[cls] for cls in (int, str, bool)]
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 
 
@@ -94,6 +96,9 @@ class Arguments(Record):
                 self.constrain(name, shapes.constraint(hints[name]))
             except Unstorable as error:
                 raise Unstorable(f"its parameter {name!r}: {error}") from None
+
+        self.are_plain = all(shape in _PLAIN for shape in self.fields.values())
+        """Whether the stored form of each is the value itself, which cannot be changed."""
 
     def _constant_defaults(self) -> dict[str, Any]:
         return self._parameters.complete({})

@@ -13,7 +13,7 @@ import attrs
 from stepwell.errors import InvalidWorkflow
 from stepwell.graph.awaiting import SEGMENT
 from stepwell.graph.awaits import Await
-from stepwell.graph.returns import All, Map, Parking
+from stepwell.graph.returns import All, Call, Map, Parking
 from stepwell.workflows.frames.catalog import Catalog
 from stepwell.workflows.steps import Function, Step
 
@@ -74,6 +74,7 @@ class Segment:
         self.refusal: InvalidWorkflow | None = None
         self.stop: Stop | None = None
         self.awaited: Any = None
+        """The wait, or the arguments of the step."""
         self.variables: dict[str, Any] = {}
 
     async def run(self, at: int, values: dict[str, Any]) -> Any:
@@ -114,6 +115,14 @@ class Segment:
             raise self._error
         return self._value
 
+    def call_step(self, number: int, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Returns the segment, unless the step's name has been given to something else."""
+        stop = self._code.numbered[number - 1]
+        if stop.step is None or function is not stop.step:
+            return function(*args, **kwargs)
+        self.stop, self.awaited = stop, stop.step.parameters.bind(args, kwargs)
+        return self
+
     def is_durable(self, awaited: Any, number: int) -> bool:
         stop = self._code.numbered[number - 1]
         if not isinstance(awaited, Parking):
@@ -130,7 +139,8 @@ class Segment:
             awaited = awaited._with(inputs=_listed(awaited.inputs))
         else:
             self._calls.pop(id(awaited), None)
-        self.stop, self.awaited = stop, awaited
+        is_step = type(awaited) is Call and awaited.target is stop.step
+        self.stop, self.awaited = stop, awaited.input if is_step else awaited
         return True
 
     def leave(self, variables: dict[str, Any]) -> None:

@@ -44,19 +44,23 @@ def finder(code: Code, deployed: Callable[[], Iterable[Program]]) -> Programs:
 def stored_arguments(step: Step[Any, Any], given: dict[str, Any], max_bytes: int) -> Json:
     """They are checked before they commit, so a step begins only with what it can be given."""
     shape = step.arguments
-    try:
-        if not shape.needs_round_trip and not shape.constrained:
-            for value in given.values():
+    if not shape.needs_round_trip and not shape.constrained:
+        stored = {}
+        try:
+            for name, value in given.items():
                 screen_size("an argument", value, max_bytes)
-            return {name: shape.fields[name].encode(value) for name, value in given.items()}
-    except (Misfit, KeyError, RecursionError):
-        pass  # The general way says what is wrong.
+                stored[name] = shape.fields[name].encode(value)
+            return stored
+        except (Misfit, KeyError, RecursionError):
+            pass  # The general way says what is wrong.
     screen_size("an argument", given, max_bytes)
     return to_stored(shape, given, step.name)
 
 
 def copied_arguments(step: Step[Any, Any], stored: Json) -> dict[str, Any]:
     fields = step.arguments.fields
+    if step.arguments.are_plain:
+        return stored  # type: ignore[no-any-return]
     return {name: from_stored(fields[name], value, name) for name, value in stored.items()}
 
 

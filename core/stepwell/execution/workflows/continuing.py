@@ -13,16 +13,16 @@ from stepwell.execution.workflows.view import FrameView
 from stepwell.graph import awaits
 from stepwell.graph.activity import INPUT, OUTPUT
 from stepwell.graph.compiler import Program
-from stepwell.graph.returns import Call
 from stepwell.machine import Run
 from stepwell.machine.model.patches import Change
 from stepwell.machine.model.results import Onward
 from stepwell.values import from_stored
 from stepwell.values.shape import Json
 from stepwell.values.text import dumps, over_limit
+from stepwell.workflows.compiler.touches import DEEP, SET_IN
 from stepwell.workflows.frames.catalog import LONGEST_INLINE
 from stepwell.workflows.frames.failures import dump_exception, with_origin
-from stepwell.workflows.frames.frame import CELL, Frame, UnstorableLocal
+from stepwell.workflows.frames.frame import CELL, UNTOUCHED, Frame, Touched, UnstorableLocal
 from stepwell.workflows.frames.loading import ARGUMENT
 from stepwell.workflows.segment import Code, Segment, Stop
 
@@ -45,7 +45,7 @@ class Continuation:
         """`given` has the field that the await's value came from, which takes `size` bytes."""
         self._given = given
         try:
-            frame = self._view.take_frame()
+            frame = self._view.take_frame() if stop else Frame(self._code.catalog)
             values = self._values(stop, frame)
             returned = await segment.run(stop.number if stop else 0, values.copy())
             if segment.stop is None or not segment.has_left:
@@ -77,17 +77,18 @@ class Continuation:
         try:
             if stop.step is None:
                 request, field = self._request(stop, awaited)
-            elif type(awaited) is Call and awaited.target is stop.step:
-                arguments = stored_arguments(stop.step, awaited.input, graph.max_bytes)
-                for name, value in awaited.input.items():
+            elif type(awaited) is dict:
+                arguments = stored_arguments(stop.step, awaited, graph.max_bytes)
+                for name, value in awaited.items():
                     roots[ARGUMENT + name] = value
             else:
                 raise InvalidWorkflow("the name of its step has been given to something else")
-            deep, shallow = self._touched(segment, before)
+            touched = self._touched(segment, before) if frame.has_cells else UNTOUCHED
             changes = frame.save(
-                roots, deep, shallow, stop.optional, self._origin_of, sweeps=bool(request)
+                roots, touched, stop.optional, self._origin_of, sweeps=bool(request)
             )
-            self._measure(changes)
+            if frame.has_cells:
+                self._measure(changes)
         except UnstorableLocal as error:
             raise segment.refuse(
                 f"{_subject(error.name)}, but {error.problem}", stop.place
@@ -116,20 +117,21 @@ class Continuation:
         check_depth(self._run, request)
         return request, field
 
-    def _touched(self, segment: Segment, before: dict[str, Any]) -> tuple[list[Any], list[Any]]:
-        """The objects that the code may have changed with all that they hold, and by themselves."""
-        touched, bits = segment.variables["_sw_touched"], self._code.bits
-        deep, shallow = segment.taken, []
-        for item in deep:  # `zip` and the like give tuples that are no cells.
+    def _touched(self, segment: Segment, before: dict[str, Any]) -> Touched:
+        mask, bits = segment.variables["_sw_touched"], self._code.bits
+        touched = Touched(segment.taken, [], [])
+        for item in touched.deep:  # `zip` and the like give tuples that are no cells.
             if type(item) is tuple:
-                deep += item
+                touched.deep.extend(item)
         for name, value in before.items():
             bit = bits.get(name, 0)
-            if touched & 2 * bit or isinstance(value, BaseException):
-                deep.append(value)
-            elif touched & bit or hasattr(value, "__next__"):
-                shallow.append(value)
-        return deep, shallow
+            if mask & DEEP * bit or isinstance(value, BaseException):
+                touched.deep.append(value)
+            elif mask & SET_IN * bit or hasattr(value, "__next__"):
+                touched.shallow.append(value)
+            elif mask & bit:
+                touched.added_to.append(value)
+        return touched
 
     def _origin_of(self, text: str) -> Json:
         if self._origins is None:

@@ -18,7 +18,8 @@ class FrameView(View):
     def __init__(self, program: Program, stored: Json) -> None:
         self._program, self._stored = program, stored
         self._frame: Frame | None = None
-        self._offer: tuple[tuple[Change, ...], Frame, Json] | None = None
+        self._offer: tuple[Change, Frame, Json] | None = None
+        """The last of the changes that lead to a frame, that frame, and its step's arguments."""
         self.arguments: Json = None
         """Those of the awaited step in their stored form, if that is at hand."""
 
@@ -30,11 +31,14 @@ class FrameView(View):
 
     def take_frame(self) -> Frame:
         """For the function to change. Unless its changes commit, the next attempt decodes anew."""
-        frame, self._frame = self.frame(), None
+        frame, self._frame = self._frame or self.frame(), None
         return frame
 
     def offer(self, changes: tuple[Change, ...], frame: Frame, arguments: Json) -> None:
-        self._offer = changes, frame, arguments
+        if changes:
+            self._offer = changes[-1], frame, arguments
+        else:
+            self._frame = frame
 
     def after(self, events: Iterable[Event], stored: Json) -> "FrameView":
         if stored is self._stored:
@@ -44,7 +48,7 @@ class FrameView(View):
         for event in events:
             if type(event) is not Patched:
                 continue
-            if offer and event.changes is offer[0]:
+            if offer and event.changes[-1] is offer[0]:
                 _, view._frame, view.arguments = offer
             elif view._frame and any(c.field.startswith((LOCAL, CELL)) for c in event.changes):
                 view._frame = None

@@ -35,12 +35,16 @@ def commit_await(draft: Draft, fresh: dict[str, NodeResult]) -> bool:
 def cross_await(draft: Draft, visit: Visit, result: NodeResult) -> None:
     """Store a step's result, and then what the function did with it, as far as it came."""
     node, onward = visit.node, result.onward
-    if result.writes:
-        draft.emit(e.Patched(node, tuple([Change("set", *pair) for pair in result.writes.items()])))
-        if node in draft.graph.undos:
+    changes = onward.changes if onward else ()
+    for field, value in result.writes.items():
+        stored = Change("set", field, value)
+        if node in draft.graph.undos:  # The undo gets the step's arguments as they were.
+            draft.emit(e.Patched(node, (stored,)))
             draft.emit(e.Owed(node, visit.number))
-    if onward and onward.changes:
-        draft.emit(e.Patched(node, onward.changes))
+        else:
+            changes = (stored, *changes)
+    if changes:
+        draft.emit(e.Patched(node, changes))
     draft.emit(e.Finished(node))
     draft.items += result.published
     if onward is None or onward.failure:

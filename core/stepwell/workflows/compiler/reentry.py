@@ -29,7 +29,7 @@ else:
 _ARRIVE = "RESULT = _sw_segment.arrive()"
 _LEAVE = """
 RESULT = OPERAND
-if _sw_segment.is_durable(RESULT, {number}):
+if RESULT is _sw_segment or _sw_segment.is_durable(RESULT, {number}):
     return _sw_segment.leave(_sw_locals())
 RESULT = await RESULT
 """
@@ -170,12 +170,19 @@ class Rewriter:
         awaited, [result] = node.value, node.targets
         assert isinstance(awaited, ast.Await)
         assert isinstance(result, ast.Name)
-        template = _LEAVE.format(number=self._sites[awaited].number)
-        leave = code(template, awaited, RESULT=result.id, OPERAND=awaited.value)
+        site, operand, touching = (
+            self._sites[awaited],
+            awaited.value,
+            self._touching(awaited, at=awaited),
+        )
+        if site.step and not site.label and isinstance(operand, ast.Call):  # It needs no `Call`.
+            operand.args[:0] = [expression(str(site.number), operand), operand.func]
+            operand.func = expression("_sw_segment.call_step", operand)
+        leave = code(_LEAVE.format(number=site.number), awaited, RESULT=result.id, OPERAND=operand)
         return self._code(
             _SITE,
             ARRIVE=code(_ARRIVE, awaited, RESULT=result.id),
-            LEAVE=[*self._touching(awaited, at=awaited), *leave],
+            LEAVE=[*touching, *leave],
         )
 
     def _try(self, node: ast.Try | ast.TryStar) -> Block:

@@ -14,38 +14,45 @@ from stepwell.workflows.compiler.names import Names
 from stepwell.workflows.compiler.sites import Site
 from stepwell.workflows.compiler.syntax import own_nodes
 
+ADDED_TO, SET_IN, DEEP = 1, 2, 4
+"""It may have got more items; or other items; or all that it holds may have changed."""
+
 
 class Touches:
-    """Each stored variable has two bits: one for its own object, and one for all that it holds."""
+    """Each stored variable has three bits, for how far a statement may have changed its object."""
 
     def __init__(
         self, variables: Sequence[str], names: Names, sites: Mapping[ast.AST, Site]
     ) -> None:
-        self.bits = {name: 1 << 2 * number for number, name in enumerate(variables)}
+        self.bits = {name: 1 << 3 * number for number, name in enumerate(variables)}
         self._names, self._sites = names, sites
 
     def of(self, *nodes: ast.AST) -> int:
-        shallow = {name for node in own_nodes(*nodes) for name in self._shallow_operands(node)}
-        shallow |= {node for node in nodes if isinstance(node, ast.Name)}  # The test of an `if`.
-        read = [name for node in nodes for name in scopes.reads(node)]
-        deep = with_captured({n.id for n in read if n not in shallow}, self._names.definitions)
-        mask = sum(self.bits.get(name, 0) for name in {name.id for name in read})
-        return mask | sum(2 * self.bits.get(name, 0) for name in deep)
+        own = list(own_nodes(*nodes))
+        depths = {name: ADDED_TO for node in own for name in self._shallow_operands(node)}
+        depths |= {node: ADDED_TO for node in nodes if isinstance(node, ast.Name)}  # A bare test.
+        augmented = {node.target for node in own if isinstance(node, ast.AugAssign)}
+        for node in own:
+            is_set = isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store)
+            if is_set and node not in augmented:
+                depths[node.value] = SET_IN  # type: ignore[attr-defined]
+        mask = 0
+        for read in (name for node in nodes for name in scopes.reads(node)):
+            for name in with_captured({read.id}, self._names.definitions):
+                mask |= self.bits.get(name, 0) * (
+                    depths.get(read, DEEP) if name == read.id else DEEP
+                )
+        return mask
 
     def _shallow_operands(self, node: ast.AST) -> Iterator[ast.AST]:
         match node:
             case ast.Expr(ast.Attribute(owner, method) | ast.Call(ast.Attribute(owner, method))):
                 yield from [owner] if method in ADDERS else []
-            case ast.Subscript(owner, _, ast.Store()) if not isinstance(node.slice, ast.Slice):
-                yield from [owner] if node not in self._augmented else []
-            case ast.AugAssign(target):
-                self._augmented = {target}
             case ast.Expr(value) | ast.UnaryOp(ast.Not(), value):
                 yield value
             case ast.Call(function, [argument]) if self._names.value(function) is len:
                 yield argument
             case ast.Await(ast.Call(_, args, keywords)) if site := self._sites.get(node):
-                # A step gets copies, unless its name has been given to something else.
-                yield from [*args, *(k.value for k in keywords)] if site.step else []
-
-    _augmented: set[ast.AST] = set()  # noqa: RUF012
+                yield from (
+                    [*args, *(k.value for k in keywords)] if site.step else []
+                )  # It gets copies.

@@ -1,15 +1,15 @@
 """A workflow's locals as objects, and the patches that keep the stored state equal to them."""
 
 import itertools
-import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from stepwell.graph.awaits import LOCAL
 from stepwell.machine.model.patches import Change
 from stepwell.values.scalars import STR
 from stepwell.values.shape import Json, Misfit, Unstorable
 from stepwell.workflows.frames.catalog import LONGEST_INLINE, NOT_INLINE, Catalog, Literal
+from stepwell.workflows.frames.edits import edits
 from stepwell.workflows.frames.forms import Form, Parts
 
 CELL = "#"
@@ -22,6 +22,18 @@ _ALWAYS_SWEPT = 256
 class UnstorableLocal(Exception):
     def __init__(self, key: str, problem: str) -> None:
         self.name, self.problem = key.removeprefix(LOCAL), problem
+
+
+class Touched(NamedTuple):
+    """The objects that may have changed."""
+
+    deep: list[Any]
+    """With all that they hold."""
+    shallow: list[Any]
+    added_to: list[Any]
+
+
+UNTOUCHED = Touched([], [], [])
 
 
 class Cell:
@@ -47,12 +59,16 @@ class Frame:
         """`garbage` are the numbers of stored cells that no local reaches."""
         self._catalog, self.roots = catalog, roots or {}
         self._cells = {id(cell.value): cell for cell in cells}
-        self._garbage = [f"{CELL}{number}" for number in garbage]
+        self._garbage = [Change("drop", f"{CELL}{number}") for number in garbage]
         numbers = [*garbage, *(cell.number for cell in self._cells.values())]
         self._numbers = itertools.count(max(numbers, default=0) + 1)
         self._fresh: list[Cell] = []
         self._has_problems = False
         self._weight = self._credit = 0
+
+    @property
+    def has_cells(self) -> bool:
+        return bool(self._cells)
 
     def holds(self, value: object) -> bool:
         return id(value) in self._cells
@@ -60,8 +76,7 @@ class Frame:
     def save(
         self,
         roots: dict[str, Any],
-        deep: Iterable[Any] = (),
-        shallow: Iterable[Any] = (),
+        touched: Touched = UNTOUCHED,
         optional: Collection[str] = (),
         origin_of: Callable[[str], Json] = lambda text: None,
         *,
@@ -69,18 +84,17 @@ class Frame:
     ) -> list[Change]:
         """The changes that store `roots`. Raises `UnstorableLocal`, or drops an `optional` one.
 
-        Only objects that `deep` reaches may have changed, and those in `shallow` themselves.
         `origin_of` gives the path of a long string that the state has already.
         """
-        changes = [Change("drop", key) for key in self._garbage]
-        self._garbage, before, self.roots = [], self.roots, roots
-        for cell in self._suspects(deep, shallow) if self._cells else ():
-            self._compare(cell, changes)
+        changes, self._garbage, before, self.roots = self._garbage, [], self.roots, roots
+        if touched is not UNTOUCHED:
+            self._compare_all(touched, changes)
         for key, value in roots.items():
             if before.get(key, NOT_INLINE) is not value:
                 changes.append(Change("set", key, self._encode(value)))
-        if dropped := before.keys() - roots.keys():
-            changes += [Change("drop", key) for key in sorted(dropped)]
+        for key in before:
+            if key not in roots:
+                changes.append(Change("drop", key))
         if not self._cells:
             return changes
         added = self._store_fresh(changes, origin_of)
@@ -131,6 +145,17 @@ class Frame:
     def _children(self, cell: Cell) -> Iterator[Cell]:
         return filter(None, map(self._cells.get, map(id, cell.parts)))
 
+    def _compare_all(self, touched: Touched, changes: list[Change]) -> None:
+        lists = [value for value in touched.added_to if type(value) is list]
+        others = [value for value in touched.added_to if type(value) is not list]
+        for cell in self._suspects(touched.deep, touched.shallow + others):
+            self._compare(cell, changes)
+        for cell in filter(None, map(self._cells.get, map(id, lists))):
+            if items := cell.value[len(cell.parts) :]:
+                cell.parts += items
+                changes.append(Change("append", cell.key, list(map(self._encode, items))))
+                self._credit += len(items)
+
     def _suspects(self, deep: Iterable[Any], shallow: Iterable[Any]) -> list[Cell]:
         cells, found = self._cells, dict[Cell, None]()
         pending = list(filter(None, map(cells.get, map(id, deep))))
@@ -153,22 +178,10 @@ class Frame:
         except Unstorable as error:
             cell.problem, self._has_problems = str(error), True
             return
-        start = _common(old, new)
-        if start == len(old) == len(new):
-            return
-        if len(old) == len(new):
-            differing = itertools.compress(itertools.count(), map(operator.is_not, old, new))
-            places = []
-            for place in list(differing):
-                if _are_equal(old[place], new[place]):
-                    new[place] = old[place]
-                else:
-                    places.append(place)
-            edits = _edits_in_place(old, new, places)
-        else:
-            edits = _edits(old, new, start)
+        if not cell.form.is_container and len(old) == len(new):
+            new = [was if _are_equal(was, now) else now for was, now in zip(old, new, strict=True)]
         cell.parts = new
-        for at, count, items in edits:
+        for at, count, items in edits(old, new):
             stored = list(map(self._encode, items))
             is_append = not count and at + len(items) == len(new)
             # The cell's first item is the name of its form.
@@ -216,42 +229,6 @@ class Frame:
         return found
 
 
-def _common(one: Iterable[Any], other: Iterable[Any], most: int | None = None) -> int:
-    """How many parts are the same from the start on."""
-    same = itertools.takewhile(bool, map(operator.is_, one, other))
-    return len(list(itertools.islice(same, most)))
-
-
 def _are_equal(one: Any, other: Any) -> bool:
     """Some parts are made anew each time that an object is taken apart."""
     return type(one) is type(other) and type(one) in (int, str, range, Literal) and one == other
-
-
-Edit = tuple[int, int, Parts]
-"""At a place, so many parts give way to others."""
-
-
-def _edits(old: Parts, new: Parts, start: int) -> list[Edit]:
-    if start == len(old):
-        return [(start, 0, new[start:])]
-    end = _common(reversed(old), reversed(new), min(len(old), len(new)) - start)
-    edit = start, len(old) - start - end, new[start : len(new) - end]
-    return (len(edit[2]) > 2 and _as_queue(old, new)) or [edit]
-
-
-def _edits_in_place(old: Parts, new: Parts, places: list[int]) -> list[Edit]:
-    if len(places) > 2 and (shifted := _as_queue(old, new)):
-        return shifted
-    if len(places) > 8 and 4 * len(places) > places[-1] - places[0]:
-        return [(places[0], places[-1] + 1 - places[0], new[places[0] : places[-1] + 1])]
-    return [(place, 1, [new[place]]) for place in places]
-
-
-def _as_queue(old: Parts, new: Parts) -> list[Edit]:
-    """If a few have left at the front, and others have come at the back."""
-    for gone in range(1, min(len(old), 9)):
-        if (kept := len(old) - gone) <= len(new) and _common(
-            itertools.islice(old, gone, None), new
-        ) == kept:
-            return [(0, gone, []), (kept, 0, new[kept:])]
-    return []
