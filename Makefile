@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test conformance stress chaos fences mutants pgbouncer lint bench
+.PHONY: demo test conformance stress workflows chaos fences mutants pgbouncer lint bench
 
 demo: .venv/dev
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,10 @@ conformance: .venv/dev
 # The property tests, 20 times as long and with fresh seeds.
 stress: .venv/dev
 	STEPWELL_STRESS=20 $(BIN)/pytest -n 2 --timeout 0 tests/property
+
+workflows: .venv/dev
+	STEPWELL_FUNCTIONS=50000 STEPWELL_ROUNDS=100000 $(BIN)/pytest -n 2 --timeout 0 \
+		tests/property/test_workflows.py tests/integration/test_long_workflows.py
 
 chaos: .venv/dev
 	$(BIN)/python -m tests.chaos.storm

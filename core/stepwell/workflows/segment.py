@@ -11,7 +11,6 @@ from typing import Any
 import attrs
 
 from stepwell.errors import InvalidWorkflow
-from stepwell.graph.awaiting import SEGMENT
 from stepwell.graph.awaits import Await
 from stepwell.graph.returns import All, Call, Map, Parking
 from stepwell.workflows.frames.catalog import Catalog
@@ -54,7 +53,7 @@ class Code:
 
 
 class Segment:
-    """The compiled function calls the methods below `run`, and names only this."""
+    """The compiled function calls the methods from `arrive` on, and names nothing else of ours."""
 
     AssertionError, BaseException = AssertionError, BaseException
     __slots__ = (
@@ -73,17 +72,10 @@ class Segment:
         self.has_left = False
         self.refusal: InvalidWorkflow | None = None
         self.stop: Stop | None = None
+        """The await at which the function has left, if it has not returned."""
         self.awaited: Any = None
         """The wait, or the arguments of the step."""
         self.variables: dict[str, Any] = {}
-
-    async def run(self, at: int, values: dict[str, Any]) -> Any:
-        """Returns what the function does. If it stopped at an await, that is in `stop`."""
-        token = SEGMENT.set(self)
-        try:
-            return await self._code.function(self, at, values, locals)
-        finally:
-            SEGMENT.reset(token)
 
     def check(self, is_kept: Callable[[object], bool]) -> None:
         """Raise if the code has done something that is not durable."""

@@ -12,6 +12,7 @@ from stepwell.execution.workflows.awaited import finder, request_for, stored_arg
 from stepwell.execution.workflows.view import FrameView
 from stepwell.graph import awaits
 from stepwell.graph.activity import INPUT, OUTPUT
+from stepwell.graph.awaiting import SEGMENT
 from stepwell.graph.compiler import Program
 from stepwell.machine import Run
 from stepwell.machine.model.patches import Change
@@ -47,7 +48,13 @@ class Continuation:
         try:
             frame = self._view.take_frame() if stop else Frame(self._code.catalog)
             values = self._values(stop, frame)
-            returned = await segment.run(stop.number if stop else 0, values.copy())
+            token = SEGMENT.set(segment)
+            try:
+                returned = await self._code.function(
+                    segment, stop.number if stop else 0, values, locals
+                )
+            finally:
+                SEGMENT.reset(token)
             if segment.stop is None or not segment.has_left:
                 return self._end(segment, returned)
             return self._stop(segment, segment.stop, frame, values, is_small=size < _SMALL)

@@ -59,7 +59,7 @@ class WaitRequest:
     timeout: Deadline | None = None
 
 
-@attrs.frozen
+@attrs.define
 class Onward:
     """What a workflow's function did after a node's step: it came to the await `node`, or ended.
 
@@ -73,9 +73,12 @@ class Onward:
     failure: Failure | None = None
 
 
-@attrs.frozen
+@attrs.define
 class NodeResult:
-    """What one node returned or raised. A whole run ends in a `RunOutcome`."""
+    """What one node returned or raised. A whole run ends in a `RunOutcome`.
+
+    It is never changed. It is not frozen because every step makes one, and that would be slower.
+    """
 
     outcome: str = OK
     writes: dict[str, Json] = attrs.Factory(dict)
