@@ -21,6 +21,7 @@ from benchmarks.engines import APPENDS, STEPS
 SECONDS = float(os.environ.get("STEPWELL_BENCH_SECONDS", "6"))
 """Shorter rounds would wrong an engine that polls, whose last results come late."""
 CHILDREN = 10_000
+TURNS = 10_000
 
 
 async def runs_a_second(
@@ -64,6 +65,11 @@ async def measure(engine: Any, url: str, workload: str, in_flight: int) -> float
     match workload:
         case "chain" | "def_chain":
             return STEPS * await runs_a_second(getattr(engine, workload), in_flight)
+        case "workflow":
+            return STEPS * await runs_a_second(getattr(engine, "workflow", engine.chain), in_flight)
+        case "loop":
+            await timed(engine.loop(STEPS), STEPS * (STEPS - 1))  # Pools fill, and plans are made.
+            return 1000 * await timed(engine.loop(TURNS), TURNS * (TURNS - 1))
         case "apart":
             return STEPS * await runs_a_second(engine.chain, in_flight)
         case "single" | "fan_out":

@@ -4,6 +4,8 @@ A module has `setup(url)`, and `opened(url, in_flight, serving)`, an async conte
 object with whichever of these the engine can do. With `serving` false it is only a client.
 
     chain(n), def_chain(n), single(n), fan_out(n)   one run that carries n, and returns it
+    workflow(n)    the chain as a function. An engine without it is measured by its `chain`
+    loop(size)     one run whose steps each double a number, which it collects; returns their sum
     map(size)      one run whose children each double a number; returns their sum
     append()       one run of APPENDS steps, each of which adds a `chunk`; returns the total length
     signal()       seconds from sending a signal to a parked run until its next step starts

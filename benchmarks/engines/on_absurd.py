@@ -48,6 +48,16 @@ async def double(n: int, ctx: AsyncTaskContext) -> int:
     return 2 * n
 
 
+async def loop(size: int, ctx: AsyncTaskContext) -> int:
+    async def twice() -> int:
+        return 2 * len(results)
+
+    results: list[int] = []
+    for n in range(size):
+        results.append(await ctx.step(f"step{n}", twice))
+    return sum(results)
+
+
 async def append(_: int, ctx: AsyncTaskContext) -> int:
     async def add() -> str:
         return chunk(len(chunks))
@@ -98,6 +108,9 @@ class Engine:
 
         return sum(await asyncio.gather(*[some() for _ in range(self._in_flight)]))
 
+    async def loop(self, size: int) -> int:
+        return await self._run("loop", size)
+
     async def append(self) -> int:
         return await self._run("append", 0)
 
@@ -123,7 +136,8 @@ def setup(url: str) -> None:
 async def opened(url: str, in_flight: int, serving: bool) -> AsyncIterator[Engine]:
     client = AsyncAbsurd(url)
     workers = [AsyncAbsurd(url) for _ in range(WORKERS * serving)]
-    for app, task in itertools.product(workers, [chain, single, fan_out, double, append, wait]):
+    tasks = [chain, single, fan_out, double, loop, append, wait]
+    for app, task in itertools.product(workers, tasks):
         app.register_task(task.__name__)(task)
     await client.list_queues()  # Concurrent first calls would each connect.
     share = max(in_flight // WORKERS, 1)

@@ -57,6 +57,16 @@ async def mapping(size: int) -> int:
 
 
 @DBOS.step()
+async def twice(n: int) -> int:
+    return 2 * n
+
+
+@DBOS.workflow()
+async def looping(size: int) -> int:
+    return sum([await twice(n) for n in range(size)])
+
+
+@DBOS.step()
 async def add(n: int) -> str:
     return chunk(n)
 
@@ -85,8 +95,8 @@ async def publishing(count: int) -> None:
 
 
 class Engine:
-    chain, single, fan_out, map, append = (
-        staticmethod(workflow) for workflow in (chain, single, fan_out, mapping, appending)
+    chain, single, fan_out, map, loop, append = (
+        staticmethod(workflow) for workflow in (chain, single, fan_out, mapping, looping, appending)
     )
 
     async def def_chain(self, n: int) -> int:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import attrs
 
 from benchmarks.engines import APPENDS, BRANCHES, PARKED, STEPS, chunk, nothing, nothing_blocking
-from stepwell import END, START, Flow, Map, Wait, activity, reducers, refs
+from stepwell import END, START, Flow, Map, Wait, activity, reducers, refs, step, workflow
 from stepwell.testing import Runner
 from stepwell_postgres import AsyncClient, Worker, migrate
 
@@ -77,7 +77,31 @@ appending.edge(START, add)
 appending.edge(add, add, when=F.number < APPENDS)
 appending.edge(add, END, otherwise=True)
 waiting.chain(START, wait, stamp)
-FLOWS = [chain, def_chain, single, fan_out, mapping, double, appending, waiting]
+
+
+@step
+async def idle() -> None:
+    pass
+
+
+@step
+async def twice(n: int) -> int:
+    return 2 * n
+
+
+@workflow
+async def stepping(n: int) -> int:
+    for _ in range(STEPS):
+        await idle()
+    return n
+
+
+@workflow
+async def looping(size: int) -> int:
+    return sum([await twice(n) for n in range(size)])
+
+
+FLOWS = [chain, def_chain, single, fan_out, mapping, double, appending, waiting, stepping, looping]
 
 
 @attrs.frozen
@@ -89,6 +113,12 @@ class Engine:
 
     async def chain(self, n: int) -> int:
         return await self._carry(chain, n)
+
+    async def workflow(self, n: int) -> int:
+        return await (await self.client.start(stepping(n))).result()
+
+    async def loop(self, size: int) -> int:
+        return await (await self.client.start(looping(size))).result()
 
     async def def_chain(self, n: int) -> int:
         return await self._carry(def_chain, n)
