@@ -10,66 +10,50 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Annotated
 
 import attrs
 import psycopg
 
-from stepwell import START, Context, Flow, Wait, reducers, refs
+from stepwell import Signal, Wait, context, step, workflow
 from stepwell_postgres import Client, Worker, local_database, migrate
 
 
 @attrs.frozen
-class Order:
-    cents: int
-    approved: bool = False
-    notes: Annotated[tuple[str, ...], reducers.append()] = ()
-
-
-@attrs.frozen
 class Shop:
-    """Keeps a ledger outside Stepwell of every time that a node begins."""
+    """Keeps a ledger outside Stepwell of every time that a step begins."""
 
     url: str
     name: str
 
-    def record(self, ctx: Context["Shop"]) -> dict[str, object]:
+    def record(self, action: str) -> str:
         with psycopg.connect(self.url) as connection:
-            connection.execute("insert into ledger values (%s, %s)", (ctx.run_id, ctx.node))
-        return {"notes": [f"{ctx.node} ({self.name})"]}
+            connection.execute("insert into ledger values (%s, %s)", (context().run_id, action))
+        return f"{action} ({self.name})"
 
 
-F = refs(Order)
-order = Flow("order", Order)
-approval = order.signal("approval", into=F.approved)
+approval = Signal("approval", bool)
 
 
-def act(state: Order, ctx: Context[Shop]):
-    return ctx.resources.record(ctx)
-
-
-reserve, charge, ship, refund = (
-    order.node(act, name=name) for name in ("reserve", "charge", "ship", "refund")
-)
-
-
-@order.node
-def pack(state: Order, ctx: Context[Shop]):
-    writes = ctx.resources.record(ctx)
-    if ctx.resources.name == "worker 1":
+@step
+def perform(action: str) -> str:
+    shop: Shop = context().resources
+    note = shop.record(action)
+    if (action, shop.name) == ("pack", "worker 1"):
         time.sleep(60)  # Slow enough to be killed in the act.
-    return writes
+    return note
 
 
-@order.node
-def review(state: Order):
-    return Wait(approval, timeout=timedelta(days=3))
-
-
-order.chain(START, reserve, charge, pack, review)
-order.edge(review, ship, when=F.approved)
-order.edge(review, refund, otherwise=True)
-order.edge(review, refund, on="timeout")
+@workflow
+async def order() -> list[str]:
+    notes = []
+    for action in ("reserve", "charge", "pack"):
+        notes.append(await perform(action))
+    try:
+        approved = await Wait(approval, timeout=timedelta(days=3))
+    except TimeoutError:
+        approved = False
+    notes.append(await perform("ship" if approved else "refund"))
+    return notes
 
 
 def until(condition: Callable[[], bool]) -> None:
@@ -82,11 +66,11 @@ def until(condition: Callable[[], bool]) -> None:
 
 def demonstrate(url: str, client: Client, ledger: psycopg.Connection) -> None:
     batch = secrets.token_hex(2)
-    runs = [client.start(order, Order(500 * n), id=f"order-{batch}-{n}") for n in (1, 2, 3)]
+    runs = [client.start(order(), id=f"order-{batch}-{n}") for n in (1, 2, 3)]
     print(f"Started {', '.join(run.id for run in runs)}.")
 
     def begun() -> Counter[tuple[str, str]]:
-        return Counter(ledger.execute("select run, node from ledger").fetchall())
+        return Counter(ledger.execute("select run, action from ledger").fetchall())
 
     with subprocess.Popen([sys.executable, __file__, url, "worker 1"]) as worker:
         try:
@@ -98,21 +82,24 @@ def demonstrate(url: str, client: Client, ledger: psycopg.Connection) -> None:
     with subprocess.Popen([sys.executable, __file__, url, "worker 2"]) as worker:
         try:
             until(lambda: all(run.describe().status == "waiting" for run in runs))
-            print("Worker 2 took over. The orders now wait up to three days for approval.")
+            print("Worker 2 took over. The orders now wait up to three days for approval:\n")
+            waiting = runs[0].describe()
+            print(f"  line {waiting.source.line}: {waiting.source.text}")
+            print(f"  locals: {waiting.state}\n")
             for run, approved in zip(runs, (True, True, False), strict=True):
                 run.signal(approval, approved)
             print("Approved two and refused one.\n")
             for run in runs:
-                print(f"  {run.id}: {', '.join(run.result(timeout=30).notes)}")
+                print(f"  {run.id}: {', '.join(run.result(timeout=30))}")
         finally:
             worker.terminate()
 
-    print("\nTimes that each node began, by a ledger outside Stepwell:\n")
+    print("\nTimes that each step began, by a ledger outside Stepwell:\n")
     counts = begun()
     for run in runs:
-        times = {node: count for (id, node), count in counts.items() if id == run.id}
+        times = {action: count for (id, action), count in counts.items() if id == run.id}
         print(f"  {run.id}: {times}")
-        if any(count != 1 for node, count in times.items() if node != "pack"):
+        if any(count != 1 for action, count in times.items() if action != "pack"):
             sys.exit("A committed step ran twice.")
     print("\nEach committed step ran once. Only `pack`, killed before its commit, ran again.")
 
@@ -120,7 +107,7 @@ def demonstrate(url: str, client: Client, ledger: psycopg.Connection) -> None:
 def main() -> None:
     with local_database(".stepwell/demo") as url, psycopg.connect(url, autocommit=True) as ledger:
         ledger.execute("drop schema if exists stepwell cascade; drop table if exists ledger")
-        ledger.execute("create table ledger (run text, node text)")
+        ledger.execute("create table ledger (run text, action text)")
         migrate(url)
         with Client(url) as client:
             demonstrate(url, client, ledger)

@@ -1,14 +1,16 @@
-"""An order saga: reserve the stock, charge the card once, ship. What fails is undone."""
+"""A shop: reserve the stock, charge the card once, wait for the bank's webhook, and ship.
 
+If the order fails, times out or is cancelled, what it has done is undone, newest first.
+"""
+
+from datetime import timedelta
 from typing import Protocol
 
-import attrs
-
-from stepwell import START, Call, Context, Flow, Retry, activity, refs
+from stepwell import Fail, Retry, Signal, Wait, context, step, workflow
 
 
 class Shop(Protocol):
-    """The outside world. A `key` makes a call safe to repeat."""
+    """The outside world, given as `resources=`. A `key` makes a call safe to repeat."""
 
     def reserve(self, item: str, key: str) -> str: ...
     def release(self, reservation: str) -> None: ...
@@ -21,47 +23,38 @@ class Declined(Exception):
     """The bank has said no, so no money has moved."""
 
 
-@attrs.frozen
-class Order:
-    item: str
-    cents: int
-    reservation: str = ""
-    receipt: str | None = None
-    tracking: str | None = None
+# The webhook's handler calls `client.run(order, order_id).signal(settled, True, id=event_id)`.
+settled = Signal("settled", bool)
 
 
-F = refs(Order)
-order = Flow("order", Order)
+def release(reservation: str, item: str) -> None:
+    context().resources.release(reservation)
+
+
+def refund(receipt: str, cents: int) -> None:
+    context().resources.refund(receipt, context().key)
+
+
+@step(retry=Retry(attempts=5), undo=release)
+def reserve(item: str) -> str:
+    return context().resources.reserve(item, context().key)
 
 
 # This bank takes no idempotency key, so a charge with an unknown outcome must wait for a person.
-@activity(effect="once", safe_errors=[Declined], timeout=30)
-def charge(cents: int, ctx: Context[Shop]) -> str:
-    return ctx.resources.charge(cents)
+@step(effect="once", safe_errors=Declined, timeout=30, undo=refund, undo_retry=Retry(attempts=10))
+def charge(cents: int) -> str:
+    return context().resources.charge(cents)
 
 
-def release(state: Order, ctx: Context[Shop]) -> None:
-    ctx.resources.release(state.reservation)
+@step(retry=Retry(attempts=5, delay=600))
+def ship(reservation: str) -> str:
+    return context().resources.ship(reservation, context().key)
 
 
-def refund(state: Order, ctx: Context[Shop]) -> None:
-    if state.receipt:  # There is none if the order was cancelled before the charge began.
-        ctx.resources.refund(state.receipt, ctx.key)
-
-
-@order.node(retry=Retry(attempts=5), undo=release)
-def reserve(state: Order, ctx: Context[Shop]):
-    return {"reservation": ctx.resources.reserve(state.item, ctx.key)}
-
-
-@order.node(undo=refund, undo_retry=Retry(attempts=10))
-def pay(state: Order):
-    return Call(charge, state.cents, into=F.receipt)
-
-
-@order.node(retry=Retry(attempts=5, delay=600))
-def ship(state: Order, ctx: Context[Shop]):
-    return {"tracking": ctx.resources.ship(state.reservation, ctx.key)}
-
-
-order.chain(START, reserve, pay, ship)
+@workflow
+async def order(item: str, cents: int) -> str:
+    reservation = await reserve(item)
+    await charge(cents)
+    if not await Wait(settled, timeout=timedelta(days=3)):
+        raise Fail("the payment bounced")
+    return await ship(reservation)

@@ -163,7 +163,6 @@ def test_the_example_saga_never_charges_twice():
 
     explore(
         saga.order,
-        flows=[saga.charge],
         resources=Shop,
         invariant=lambda run, shop: len(shop.charges) <= 1 and not run.describe().closing,
         stories=150,
