@@ -242,4 +242,5 @@ def test_the_tutorial(page, tmp_path):
     assert serving.returncode == 0
     assert not list(tmp_path.glob(".stepwell/**/postmaster.pid"))
     assert "ship finished" in printed["watch"]
-    assert '"approved": true' in printed["show"]
+    assert "shipped" in printed["show"]
+    assert '"receipt": "paid-' in printed["show"]
