@@ -23,7 +23,8 @@ def test_a_pages_code_runs(page, tmp_path):
 
 def test_links_resolve_and_the_readme_lists_every_page():
     def links(page):
-        found = re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8"))
+        prose = re.sub(r"`[^`\n]+`", "", page.read_text("utf-8"))  # `tools[name](x)` is no link.
+        found = re.findall(r"\]\(([^)#:]+)[)#]", prose)
         return {(page.parent / link).resolve() for link in found}
 
     assert links(ROOT / "README.md") >= set(PAGES)
