@@ -38,9 +38,7 @@ class Case:
 CASES = {
     "chain": Case("Chain of 10 async nodes, steps/s", "chain", 10, rounds=5),
     "workflow": Case("Workflow of 10 steps, steps/s", "workflow", 8, rounds=5),
-    "loop": Case(
-        "Loop of 10,000 steps that collects its results, ms", "loop", 1, False, ("langgraph",)
-    ),
+    "loop": Case("Loop of 10,000 steps that collects its results, ms", "loop", 1, False),
     "def": Case("Chain of 10 `def` nodes, steps/s", "def_chain", 6, rounds=5),
     "single": Case("One-node runs/s", "single", 10, rounds=5),
     "alone": Case("Chain of 10, one run at a time, ms", "alone", 2, False, rounds=5),

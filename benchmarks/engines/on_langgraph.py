@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import operator
+import sys
 import uuid
 from collections.abc import AsyncIterator, Callable
 from typing import Annotated, Any, TypedDict
@@ -55,6 +56,10 @@ async def add(state: Gathering) -> dict[str, Any]:
     return {"parts": [chunk(state["number"])], "number": state["number"] + 1}
 
 
+async def twice(state: Gathering) -> dict[str, Any]:
+    return {"parts": [2 * len(state["parts"])]}
+
+
 def graphs() -> dict[str, StateGraph]:
     fan_out, branches = StateGraph(State), [f"branch{n}" for n in range(BRANCHES)]
     for name in branches:
@@ -63,7 +68,10 @@ def graphs() -> dict[str, StateGraph]:
     mapping.add_conditional_edges(START, lambda s: [Send("double", n) for n in range(s["number"])])
     appending = StateGraph(Gathering).add_node(add).add_edge(START, "add")
     appending.add_conditional_edges("add", lambda s: "add" if s["number"] < APPENDS else END)
+    loop = StateGraph(Gathering).add_node(twice).add_edge(START, "twice")
+    loop.add_conditional_edges("twice", lambda s: "twice" if len(s["parts"]) < s["number"] else END)
     return {
+        "loop": loop,
         "chain": line(nothing, STEPS),
         "def_chain": line(nothing_blocking, STEPS),
         "single": line(nothing, 1),
@@ -74,7 +82,7 @@ def graphs() -> dict[str, StateGraph]:
 
 
 def new_thread() -> dict[str, Any]:
-    return {"configurable": {"thread_id": uuid.uuid4().hex}, "recursion_limit": 2 * APPENDS}
+    return {"configurable": {"thread_id": uuid.uuid4().hex}, "recursion_limit": sys.maxsize}
 
 
 class Engine:
@@ -104,6 +112,9 @@ class Engine:
 
     async def map(self, size: int) -> int:
         return sum((await self._run("map", size))["parts"])
+
+    async def loop(self, size: int) -> int:
+        return sum((await self._run("loop", size))["parts"])
 
     async def append(self) -> int:
         return sum(map(len, (await self._run("append", 0))["parts"]))
