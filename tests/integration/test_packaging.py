@@ -70,7 +70,7 @@ def test_a_wheel_built_from_the_sdist_runs_the_readme(tmp_path):
     assert "create table runs" in run(*command, cwd=tmp_path)
     # It needs a template and a style sheet.
     (tmp_path / "app.py").write_text(BLOCKS[0])
-    assert "<style>" in run(command[0], "graph", "app", "--format", "svg", cwd=tmp_path)
+    assert "<style>" in run(command[0], "graph", "app:order", "--format", "svg", cwd=tmp_path)
 
 
 def test_a_git_url_runs_the_readme(tmp_path):
