@@ -402,8 +402,8 @@ def test_a_fork_takes_other_locals(world):
 
     run = open_with(world, flow)[0].start(flow(["a"]))
     fork = run.fork(parked(run).revision, writes={"names": ["b"]})
-    run.signal(note), fork.signal(note)
-    assert (result(run), result(fork)) == (["a"], ["b"])
+    runs = [run, fork, run.fork(1, writes={"names": ["c"]})]
+    assert [one.signal(note) and result(one) for one in runs] == [["a"], ["b"], ["c"]]
     with pytest.raises(errors.InvalidArgument, match="no local 'typo'"):
         run.fork(2, writes={"typo": 1})
 

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import enum
 import io
+import itertools
 import logging
 import re
 import traceback
@@ -141,9 +142,22 @@ def test_loops_keep_their_place_in_each_container():
             seen.append([key, value])
         for n, (a, b) in enumerate(zip(collections.deque([1, 2]), b"xy", strict=True), 5):
             seen.append([n, a, await echo(b)])
+        for n in itertools.count(7, 2):
+            if await echo(n) > 9:
+                break
+        seen.append(n)
         return seen + sorted([await echo(n) for n in {1, 2, 3}])
 
-    assert restarting(flow()).result() == [["a", 1], ["b", 9], [5, 1, 120], [6, 2, 121], 1, 2, 3]
+    assert restarting(flow()).result() == [
+        ["a", 1],
+        ["b", 9],
+        [5, 1, 120],
+        [6, 2, 121],
+        11,
+        1,
+        2,
+        3,
+    ]
 
 
 def test_what_is_used_between_two_awaits_is_not_stored():

@@ -238,6 +238,20 @@ async def ask_in_a_local():
     await question  # here
 
 
+@run(r"local 'ctx'.*call context\(\) again")
+async def context_across_an_await():
+    ctx: Context = context()
+    await next_step()  # here
+    return ctx.key
+
+
+@run(r"worker's resources.*take that from context\(\).resources again")
+async def resources_across_an_await():
+    seen = context().resources["seen"]
+    await next_step()  # here
+    seen.append(1)
+
+
 def line_of(function, mark="# here"):
     lines, first = inspect.getsourcelines(function)
     return first + next(n for n, line in enumerate(lines) if line.rstrip().endswith(mark))
@@ -255,7 +269,7 @@ def test_it_does_not_compile(function, told):
 def test_the_run_fails_before_the_next_step(function, told):
     begun.clear()
     with pytest.raises(errors.RunFailed, match=f"test_refusals.py:{line_of(function)}: .*{told}"):
-        restarting(workflow(function)()).result()
+        restarting(workflow(function)(), resources={"seen": []}).result()
     assert begun == []
 
 
@@ -298,6 +312,8 @@ def test_a_mistaken_step_says_what_it_must_be():
         step(takes_ctx).compile()
     with pytest.raises(errors.InvalidFlow, match="parameter 'lock': Event cannot be stored"):
         step(takes_a_lock).compile()
+    with pytest.raises((errors.InvalidArgument, RuntimeError)):  # Python 3.11 wraps it.
+        type("Shop", (), {"pay": step(name="pay")(lambda self: None)})
     with pytest.raises(TypeError, match=r"echo\(\): too many positional"):
         echo(1, 2)
 

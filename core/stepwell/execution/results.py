@@ -115,7 +115,8 @@ def signal_name(graph: Graph, signal: Signal | str) -> str:
         raise UnknownSignal(f"signal {name!r} belongs to flow {signal.flow!r}, not {graph.name!r}")
     if name not in graph.signals and (name := graph.signal_named(name)) not in graph.signals:
         known = sorted(graph.signals) or "none"
-        raise UnknownSignal(f"flow {graph.name!r} has no signal {name!r}; it has {known}")
+        hint = ". A workflow has those whose Signal(...) it names" * graph.kind.is_workflow
+        raise UnknownSignal(f"flow {graph.name!r} has no signal {name!r}; it has {known}{hint}")
     return name
 
 

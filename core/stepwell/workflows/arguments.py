@@ -11,7 +11,7 @@ from stepwell.values.annotations import Shapes
 from stepwell.values.hints import read_hints, read_signature
 from stepwell.values.records import Record
 from stepwell.values.scalars import SCALARS
-from stepwell.values.shape import Json, Unstorable
+from stepwell.values.shape import Json, Misfit, Unstorable
 
 RETURN = "return"
 _PLAIN = [SCALARS[cls] for cls in (int, str, bool)]
@@ -105,5 +105,7 @@ class Arguments(Record):
 
     def encode(self, value: Any) -> Json:
         """Defaults are stored too, so that a limit's key and a repeated start see them."""
+        if type(value) is not dict:
+            raise Misfit("expected the arguments by name, in a dict; or call the function itself")
         stored = super().encode(value)
         return stored | {name: v for name, v in self.defaults.items() if name not in stored}

@@ -42,6 +42,13 @@ class Function(Definition[dict[str, Any], R], Generic[P, R]):
             segment.made(call)
         return call
 
+    def __set_name__(self, owner: type, name: str) -> None:
+        if next(iter(self.parameters.signature.parameters), None) in ("self", "cls"):
+            raise InvalidArgument(
+                f"{owner.__name__}.{name} is a method, and `self` cannot be stored; make it a "
+                "function, and take what it needs from context().resources"
+            )
+
     def input_for(self, value: Any) -> Any:
         """The input for one item of a `Map`, which is the function's one argument."""
         return self.parameters.bind((value,), {})

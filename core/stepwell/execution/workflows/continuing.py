@@ -1,6 +1,7 @@
 """Runs a workflow's function from an await to the next, and says what is to be stored."""
 
 import asyncio
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -27,6 +28,7 @@ from stepwell.workflows.frames.frame import CELL, UNTOUCHED, Frame, Touched, Uns
 from stepwell.workflows.frames.loading import ARGUMENT
 from stepwell.workflows.segment import Code, Segment, Stop
 
+_MOST_RESOURCES = 100
 _SMALL = 200
 """The bytes of a result that stays in the state until the step's next, to spare a patch."""
 
@@ -105,6 +107,8 @@ class Continuation:
         except StepwellError as error:
             raise type(error)(f"{stop.place}: {error}") if len(error.args) == 1 else error from None
         segment.check(frame.holds)
+        if self._host.resources is not None and frame.has_cells:
+            self._check_resources(segment, stop, frame)
         state, name = self._run.state, stop.described.name
         if state.get(awaits.AT) != name:
             changes.append(Change("set", awaits.AT, name))
@@ -115,6 +119,18 @@ class Continuation:
         onward = Onward(name, tuple(changes), request)
         self._view.offer(onward.changes, frame, arguments)
         return onward
+
+    def _check_resources(self, segment: Segment, stop: Stop, frame: Frame) -> None:
+        """After a restart, the function would go on with a copy, and the worker would not know."""
+        resources = self._host.resources
+        members = resources if type(resources) is dict else getattr(resources, "__dict__", {})
+        for value in [resources, *itertools.islice(members.values(), _MOST_RESOURCES)]:
+            if frame.holds(value) and not isinstance(value, str | bytes | tuple | frozenset):
+                raise segment.refuse(
+                    "a local that is read after this await has the worker's resources, or a part "
+                    "of them; take that from context().resources again after the await",
+                    stop.place,
+                )
 
     def _request(self, stop: Stop, awaited: Any) -> tuple[Any, str | None]:
         find = finder(self._code, self._host.deployed)

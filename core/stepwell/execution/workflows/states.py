@@ -13,8 +13,9 @@ from stepwell.graph.transition import Transition
 from stepwell.graph.upgrades import EVERY_VERSION, Step
 from stepwell.machine import Run
 from stepwell.machine.lifecycle.adoption import Stranded
-from stepwell.machine.lifecycle.locals import check_locals, convert_fields
+from stepwell.machine.lifecycle.locals import check_locals, convert_fields, has_locals
 from stepwell.machine.model.patches import patched
+from stepwell.values import by_own_type, from_outside
 from stepwell.values.containers import ANY
 from stepwell.values.shape import Json, Misfit
 from stepwell.values.text import same
@@ -41,6 +42,12 @@ def with_writes(
     graph: Graph, program: Program | None, state: Json, writes: Mapping[Any, Any]
 ) -> Json:
     """For a fork: the state with other values for some locals."""
+    if not has_locals(graph, state):
+        shape, given = graph.kind.input_shape(graph.state), dict(writes)
+        given = by_own_type(given, "writes") if program else given
+        return graph.kind.state_for(
+            from_outside(shape, graph.kind.input_of(state) | given, "writes")
+        )
     at = graph.kind.awaits.get(state.get(awaits.AT, ""))
     known = [name for name in at.keeps if name.isidentifier()] if at else []
     if unknown := [name for name in writes if name not in known]:

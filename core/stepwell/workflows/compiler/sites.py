@@ -25,7 +25,8 @@ _WAITS = (Sleep, Wait, Ask, All, Map, Call)
 _SLEEPS = (asyncio.sleep, time.sleep)
 _READ_LOCALS = (locals, vars, dir, eval, exec)
 _IN_WITH = (
-    "an open `with` block cannot span a durable await; close it before, or move it into a step"
+    "an open `with` block cannot span a durable await; close it before, move it into a step, "
+    "or write `try`"
 )
 _ELSEWHERE = "a durable await cannot stand {}; await it before, into a variable"
 

@@ -18,6 +18,7 @@ import attrs
 from stepwell.errors import StepwellError
 from stepwell.graph.flow import Definition
 from stepwell.graph.parts import Signal
+from stepwell.graph.signatures import NodeContext
 from stepwell.values.annotations import Shapes, unwrapped
 from stepwell.values.custom import REGISTRATIONS
 from stepwell.values.hints import read_hints
@@ -129,6 +130,8 @@ class Catalog:
             self._add_class(cls)
 
     def _add_class(self, cls: type[Any]) -> None:
+        if issubclass(cls, NodeContext):
+            return
         if issubclass(cls, BaseException):
             self.exceptions[exceptions.full_name(cls)] = cls
         elif cls in self._classes or (
@@ -239,6 +242,8 @@ class Catalog:
         name, cls = type_name(value), type(value)
         if isinstance(value, Iterator | collections.abc.MappingView) and not hasattr(value, "read"):
             return f"a {name} cannot be stored; wrap it in list()"
+        if isinstance(value, NodeContext):
+            return "a context is of one attempt; call context() again after the await"
         if cls is collections.defaultdict:
             return "a defaultdict can be stored only if its factory is a built-in, such as list"
         if callable(value):
