@@ -13,11 +13,15 @@ from stepwell import (
     Limit,
     Map,
     Retry,
+    Signal,
     Sleep,
     Wait,
     activity,
+    context,
     reducers,
     refs,
+    step,
+    workflow,
 )
 
 
@@ -90,15 +94,77 @@ async def ship(state):
 
 
 saga.chain(START, pay, ship)
-KINDS = [chain, signalled, fan_out, saga]
+
+more, never = Signal("add", list[int]), Signal("never")
+
+
+@step(undo=lambda result, number: context().resources.record("refunded", number))
+def reserve(number: int) -> int:
+    return 1
+
+
+@step(effect="once")
+async def debit(number: int) -> int:
+    context().resources.record("charged", number)
+    await asyncio.sleep(0.002)
+    return 1
+
+
+@step
+async def triple(n: int) -> int:
+    return 3 * n
+
+
+@step
+def close(number: int, total: int, parts: list[int]) -> None:
+    context().resources.record("closed", number, total, *parts)
+
+
+@workflow
+async def order(number: int) -> Job:
+    total, parts = 0, []
+    try:
+        total += await reserve(number)
+        total += await debit(number)
+        for _ in range(3):
+            parts += await Wait(more)
+        parts += await Map(triple, [number, 1])
+        if ending_of(number) == "failed":
+            raise Fail("out of stock")
+        if ending_of(number) == "cancelled":
+            await Wait(never)
+        return Job(number, total, tuple(parts))
+    finally:
+        await close(number, total, parts)
+
+
+KINDS = [chain, signalled, fan_out, saga, order]
 FLOWS = [*KINDS, charge, double]
 
 
+def kind_of(number):
+    return KINDS[number % len(KINDS)]
+
+
+def ending_of(number):
+    if kind_of(number) is order:
+        return ["failed", "cancelled", "completed"][number % 3]
+    return "failed" if is_refunded(number) else "completed"
+
+
 def is_refunded(number):
-    return KINDS[number % 4] is saga and number % 3 == 0
+    return (kind_of(number) is saga and number % 3 == 0) or (
+        kind_of(number) is order and ending_of(number) != "completed"
+    )
 
 
 def expected(number):
-    """The last state of a run."""
-    total, parts = [(5, ()), (4, (1, 2, 3)), (0, (2 * number, 2, 4)), (1, ())][number % 4]
+    """The last state of a graph, or what a workflow has gathered when it comes to its end."""
+    total, parts = {
+        chain: (5, ()),
+        signalled: (4, (1, 2, 3)),
+        fan_out: (0, (2 * number, 2, 4)),
+        saga: (1, ()),
+        order: (2, (1, 2, 3, 3 * number, 3)),
+    }[kind_of(number)]
     return Job(number, total, parts)

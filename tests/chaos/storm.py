@@ -57,9 +57,19 @@ class Storm:
         for n, fault in enumerate(itertools.cycle(FAULTS)):
             if self.calm.wait(self.random.uniform(0, 2 * pause)) and n >= len(FAULTS):
                 return
+            self.cancel_the_idle()
             self.counts[fault] += 1
             getattr(self, fault)()
             self.replace_the_dead()
+
+    def cancel_the_idle(self):
+        """Only at their last wait, so that what they have done by then is known."""
+        with contextlib.suppress(DatabaseUnavailable):
+            labels = {"ending": "cancelled"}
+            for found in self.client.runs(labels=labels, status="waiting", limit=10_000):
+                run = self.client.run(found.flow, found.id)
+                if any(flows.never.name in wait.signals for wait in run.describe().waits):
+                    self.counts["cancels"] += run.cancel()
 
     def kill(self):
         """The first worker is never killed, so that a leak in it would show."""
@@ -139,13 +149,15 @@ class Storm:
 
     def begin(self, number):
         """Returns whether the run is new."""
-        flow = flows.KINDS[number % 4]
-        run = self.persist(lambda: self.client.start(flow, flows.Job(number), id=str(number)))
+        flow = flows.kind_of(number)
+        call = [flow(number)] if flow is flows.order else [flow, flows.Job(number)]
+        options = {"id": str(number), "labels": {"ending": flows.ending_of(number)}}
+        run = self.persist(lambda: self.client.start(*call, **options))
         self.ledger.record("started", number)
-        for n in (1, 2, 3) if flow is flows.signalled else ():
+        for n in (1, 2, 3) if flow in (flows.signalled, flows.order) else ():
             # After a failover has lost the start, `lose` sends these again.
             with contextlib.suppress(errors.RunNotFound):
-                self.persist(lambda n=n: run.signal(flows.add, [n], id=str(n)))
+                self.persist(lambda n=n: run.signal("add", [n], id=str(n)))
             self.ledger.record("signalled", number, n)
         if flow is flows.chain:
             self.persist(lambda: self.news.publish(number, id=str(number)))
@@ -160,7 +172,7 @@ class Storm:
             code = seen.suspension.code
             if code not in ("effect_unknown", "history_lost"):
                 run.release()
-            elif seen.state in charged:
+            elif (int(found.id) if found.flow == flows.order.name else seen.state) in charged:
                 run.resolve(result=1)
             else:
                 run.resolve(retry=True)
@@ -190,6 +202,7 @@ class Storm:
             if time.monotonic() > deadline:
                 break
             self.replace_the_dead()
+            self.cancel_the_idle()
             # Only once all has come to rest has every worker either made its effect or given up.
             if not self.db.value("select count(*) from runs where wake_at is not null"):
                 with contextlib.suppress(DatabaseUnavailable):
@@ -209,24 +222,34 @@ class Storm:
         sent = collections.defaultdict(set)
         for number, n in ledger.entries("signalled"):
             sent[int(number)].add(int(n))
+        closed = collections.defaultdict(set)
+        for number, total, *parts in (map(int, entry) for entry in ledger.entries("closed")):
+            closed[number].add(flows.Job(number, total, tuple(parts)))
         for number in started:
+            run, wanted = client.run(flows.kind_of(number), str(number)), flows.expected(number)
             try:
-                seen = client.run(flows.KINDS[number % 4], str(number)).describe()
+                seen = run.describe()
             except errors.RunNotFound:
                 broken["starts lost"] += 1
                 continue
-            broken["signals lost"] += len(sent[number] - set(seen.state.parts))
-            status = "failed" if flows.is_refunded(number) else "completed"
-            broken["wrong results"] += (seen.status, seen.state) != (status, flows.expected(number))
+            if flows.kind_of(number) is flows.order:
+                # A workflow drops its locals, so the step in its `finally` has reported them.
+                jobs = closed[number] | ({run.result(0)} if seen.status == "completed" else set())
+                broken["finally blocks skipped"] += not closed[number]
+            else:
+                jobs = {seen.state}
+            broken["signals lost"] += sum(len(sent[number] - set(job.parts)) for job in jobs)
+            broken["wrong results"] += (seen.status, jobs) != (flows.ending_of(number), {wanted})
         charges = collections.Counter(int(number) for (number,) in ledger.entries("charged"))
-        sagas = [number for number in started if flows.KINDS[number % 4] is flows.saga]
+        sagas = [n for n in started if flows.kind_of(n) in (flows.saga, flows.order)]
         broken["once-effects repeated or missed"] = sum(charges[number] != 1 for number in sagas)
         refunded = {int(number) for (number,) in ledger.entries("refunded")}
         broken["wrong refunds"] = len(refunded ^ set(filter(flows.is_refunded, started)))
         published = collections.Counter(
             value for (value,) in db.sql("select value from stream_items")
         )
-        broken["items lost or doubled"] = sum(published[n] != 1 for n in started if n % 4 == 0)
+        chains = [n for n in started if flows.kind_of(n) is flows.chain]
+        broken["items lost or doubled"] = sum(published[n] != 1 for n in chains)
         for name, reader in self.readers.items():
             skipped, lost = reader.compare(db)
             broken[f"skipped in the {name}"] = skipped

@@ -1,13 +1,25 @@
 """The reference flow: a node, a once-effect, a wait with a timeout, and a last node.
 
-Run as a program, it is a client that makes one call.
+It is here as a graph and as a workflow. Run as a program, it is a client that makes one call.
 """
 
 import sys
 
 import attrs
 
-from stepwell import START, Call, Flow, Wait, activity, refs
+from stepwell import (
+    START,
+    Call,
+    Flow,
+    Signal,
+    Wait,
+    activity,
+    context,
+    labelled,
+    refs,
+    step,
+    workflow,
+)
 from stepwell_postgres import Client
 
 
@@ -55,14 +67,60 @@ def last(state, ctx):
 
 order.chain(START, pay, review, last)
 order.edge(review, last, on="timeout")
-FLOWS = [order, charge]
+
+verdict = Signal("approval", bool)
+
+
+def refund(result, gated):
+    context().resources.record("refund", context().key)
+    if gated == "refund":
+        context().resources.wait("gate")
+
+
+@step(name="pay", undo=refund)
+def pay_step(gated: str) -> None:
+    work(context(), gated)
+
+
+@step(effect="once")
+def wire(gated: str) -> None:
+    work(context(), gated)
+
+
+@step(name="last")
+def last_step(gated: str) -> None:
+    work(context(), gated)
+
+
+@workflow
+async def ordering(patience: float = 3600, gated: str = "") -> Order:
+    await pay_step(gated)
+    receipt = await Call(charge, gated)
+    await wire(gated)
+    try:
+        approved = await labelled("review", Wait(verdict, timeout=patience))
+    except TimeoutError:
+        approved = False
+    finally:
+        await last_step(gated)
+    return Order(patience, gated, receipt, approved)
+
+
+FLOWS = [order, ordering, charge]
+KINDS = {"graph": order, "workflow": ordering}
+
+
+def start(client, flow, **input):
+    call = [order, Order(**input)] if flow is order else [ordering(**input)]
+    return client.start(*call, id=flow.name)
+
 
 CALLS = {
-    "start": lambda client: client.start(order, Order(), id="1"),
-    "signal": lambda client: client.run(order, "1").signal(approval, True, id="mail"),
-    "suspend": lambda client: client.run(order, "1").suspend("audit", actor="ann"),
+    "start": start,
+    "signal": lambda client, flow: client.run(flow, flow.name).signal("approval", True, id="mail"),
+    "suspend": lambda client, flow: client.run(flow, flow.name).suspend("audit", actor="ann"),
 }
 
 if __name__ == "__main__":
-    url, schema, call = sys.argv[1:]
-    CALLS[call](Client(url, schema=schema, scope="acme"))
+    url, schema, call, kind = sys.argv[1:]
+    CALLS[call](Client(url, schema=schema, scope="acme"), KINDS[kind])

@@ -1,4 +1,4 @@
-"""Recovery at eleven boundaries.
+"""Recovery at eleven boundaries, for a graph and for a workflow.
 
 At each, a real process gets SIGKILL. A proxy times it: before the database has a request, or after
 it has committed and before the process hears so. The client is pinned to its scope, the worker has
@@ -12,9 +12,9 @@ import pytest
 from stepwell import errors
 from stepwell.events import Resumed
 from tests.conformance import reference
-from tests.conformance.reference import CALLS, FLOWS, Order, charge, order
+from tests.conformance.reference import CALLS, KINDS, Order, charge
 from tests.support.flows import events, result
-from tests.support.processes import spawn, spawn_worker
+from tests.support.processes import Ledger, spawn, spawn_worker
 from tests.support.proxy import Proxy
 from tests.support.waiting import DEADLINE, reaching, until
 
@@ -22,13 +22,17 @@ APPROVED = Order(receipt="receipt", approved=True)
 
 
 class Stage:
-    def __init__(self, db, roles, ledger):
-        self.db, self.roles, self.ledger = db, roles, ledger
+    def __init__(self, db, roles, ledger, kind):
+        self.db, self.roles, self.ledger, self.kind = db, roles, ledger, kind
+        self.flow, self.is_workflow = KINDS[kind], kind == "workflow"
         self.client = db.client(roles.acme, scope="acme")
-        self.run = self.client.run(order, "1")
+        self.run = self.client.run(self.flow, self.flow.name)
 
     def start(self, **input):
-        self.client.start(order, Order(**input), id="1")
+        reference.start(self.client, self.flow, **input)
+
+    def call(self, name):
+        return CALLS[name](self.client, self.flow)
 
     def kill(self, victim, *, before=None, after=None):
         """Run a worker, or a client that makes the call `victim`, up to a request with a marker."""
@@ -41,7 +45,7 @@ class Stage:
                 process = self.worker_process(proxy.url)
             else:
                 process = spawn(
-                    self.db, "-m", reference.__name__, proxy.url, self.db.schema, victim
+                    self.db, "-m", reference.__name__, proxy.url, self.db.schema, victim, self.kind
                 )
             assert process.wait(DEADLINE) == -signal.SIGKILL
 
@@ -56,7 +60,9 @@ class Stage:
         return spawn_worker(self.db, reference.__name__, self.ledger, url, lease=1)
 
     def worker(self):
-        return self.db.worker(FLOWS, self.roles.worker, resources=self.ledger, poll=0.1)
+        return self.db.worker(
+            [self.flow, charge], self.roles.worker, resources=self.ledger, poll=0.1
+        )
 
     def park_at_review(self, **input):
         self.start(**input)
@@ -66,16 +72,25 @@ class Stage:
     def finish(self, *, approve=True):
         with self.worker():
             if approve:
-                CALLS["signal"](self.client)
+                self.call("signal")
             return result(self.run)
 
     def effects(self):
         return [len(self.ledger.entries(node)) for node in ("pay", "charge", "last")]
 
 
+@pytest.fixture(params=KINDS)
+def stage(request, secured, roles, ledger):
+    return Stage(secured, roles, ledger, request.param)
+
+
 @pytest.fixture
-def stage(secured, roles, ledger):
-    return Stage(secured, roles, ledger)
+def stages(secured, roles, tmp_path_factory):
+    """Both kinds side by side, so that they sit out their timeouts together."""
+    return [Stage(secured, roles, Ledger(tmp_path_factory.mktemp(kind)), kind) for kind in KINDS]
+
+
+only_a_workflow = pytest.mark.parametrize("stage", ["workflow"], indirect=True)
 
 
 def test_01_before_the_start_commits(stage):
@@ -83,7 +98,7 @@ def test_01_before_the_start_commits(stage):
     assert (
         stage.db.value("select (select count(*) from runs) + (select count(*) from moments)") == 0
     )
-    assert CALLS["start"](stage.client).created
+    assert stage.call("start").created
     assert (stage.finish(), stage.effects()) == (APPROVED, [1, 1, 1])
 
 
@@ -91,7 +106,7 @@ def test_02_after_the_start_commits(stage):
     stage.kill("start", after=b"start_runs")
     stored = stage.run.describe()
     assert (stored.status, stored.revision) == ("ready", 1)
-    assert not CALLS["start"](stage.client).created
+    assert not stage.call("start").created
     assert (stage.finish(), stage.effects()) == (APPROVED, [1, 1, 1])
 
 
@@ -99,7 +114,8 @@ def test_03_while_the_calling_node_runs(stage):
     stage.start(gated="pay")
     stage.kill_worker_in("pay")
     assert stage.run.children() == []
-    assert reaching(stage.run, "ready").revision == 1
+    # A workflow commits the arguments of its first step before that begins.
+    assert reaching(stage.run, "ready").revision == 1 + stage.is_workflow
     assert (stage.finish().receipt, stage.effects()) == ("receipt", [2, 1, 1])
     first_key, second_key = stage.ledger.entries("pay")
     assert first_key == second_key
@@ -129,12 +145,25 @@ def test_05_after_the_effect_permit(stage, happened):
     assert (stage.finish().receipt, stage.effects()) == ("receipt", [1, 1, 1])
 
 
+@only_a_workflow
+def test_05_after_the_permit_of_a_step_in_the_run_itself(stage):
+    stage.start(gated="wire")
+    stage.kill_worker_in("wire")
+    with stage.worker():
+        held = reaching(stage.run, "suspended").suspension
+    assert (held.code, held.node) == ("effect_unknown", "wire")
+    stage.run.resolve(result=None)
+    assert (stage.finish().receipt, stage.effects()) == ("receipt", [1, 1, 1])
+    assert len(stage.ledger.entries("wire")) == 1
+
+
 def test_06_after_the_child_completes(stage):
     stage.start()
     stage.kill("worker", after=b'"kind":"child"')
     [child] = stage.run.children(charge)
     assert child.result(timeout=0) == "receipt"
-    assert reaching(stage.run, "ready").state.receipt is None
+    state = reaching(stage.run, "ready").state
+    assert (state.get("receipt") if stage.is_workflow else state.receipt) is None
     assert (stage.finish(), stage.effects()) == (APPROVED, [1, 1, 1])
 
 
@@ -143,18 +172,22 @@ def test_07_before_a_signal_commits(stage):
     stage.kill("signal", before=b"send_message")
     stored = stage.run.describe()
     assert (stored.status, stored.waits, stored.unread) == ("waiting", (wait,), 0)
-    assert CALLS["signal"](stage.client) is True
+    assert stage.call("signal") is True
     assert (stage.finish(approve=False), stage.effects()) == (APPROVED, [1, 1, 1])
 
 
-def test_08_after_a_signal_commits(stage):
-    wait = stage.park_at_review(patience=5)
-    stage.kill("signal", after=b"send_message")
-    assert stage.run.describe().status == "ready"
-    assert CALLS["signal"](stage.client) is False
-    stage.db.reach(wait.until)
-    assert (stage.finish(approve=False).approved, stage.effects()) == (True, [1, 1, 1])
-    assert [event.outcome for event in events(stage.run, Resumed)] == ["ok", "ok"]
+def test_08_after_a_signal_commits(stages):
+    deadlines = {}
+    for stage in stages:
+        wait = stage.park_at_review(patience=5)
+        stage.kill("signal", after=b"send_message")
+        assert stage.run.describe().status == "ready"
+        assert stage.call("signal") is False
+        deadlines[stage] = wait.until
+    for stage, deadline in deadlines.items():
+        stage.db.reach(deadline)
+        assert (stage.finish(approve=False).approved, stage.effects()) == (True, [1, 1, 1])
+        assert [event.outcome for event in events(stage.run, Resumed)] == ["ok", "ok"]
 
 
 def test_09_after_the_timers_moment(stage):
@@ -162,32 +195,52 @@ def test_09_after_the_timers_moment(stage):
     stage.kill("worker", after=b'"outcome":"timeout"')
     assert reaching(stage.run, "ready").waits == ()
     assert stage.effects() == [1, 1, 0]
-    assert CALLS["signal"](stage.client) is True
+    assert stage.call("signal") is True
     assert (stage.finish(approve=False).approved, stage.effects()) == (False, [1, 1, 1])
 
 
-def test_10_after_a_suspension(stage):
-    wait = stage.park_at_review(patience=5)
-    stage.kill("suspend", before=b"pg_notify")
-    stored = stage.run.describe()
-    assert (stored.status, stored.waits) == ("suspended", (wait,))
-    assert (stored.suspension.reason, stored.suspension.earlier_status) == ("audit", "waiting")
-    stage.run.release()
-    assert stage.run.describe().waits == (wait,)
-    assert (stage.finish(approve=False).approved, stage.effects()) == (False, [1, 1, 1])
-    assert stage.run.history()[-1].at >= wait.until
+def test_10_after_a_suspension(stages):
+    deadlines = {}
+    for stage in stages:
+        wait = stage.park_at_review(patience=5)
+        stage.kill("suspend", before=b"pg_notify")
+        stored = stage.run.describe()
+        assert (stored.status, stored.waits) == ("suspended", (wait,))
+        assert (stored.suspension.reason, stored.suspension.earlier_status) == ("audit", "waiting")
+        stage.run.release()
+        assert stage.run.describe().waits == (wait,)
+        deadlines[stage] = wait.until
+    for stage, deadline in deadlines.items():
+        assert (stage.finish(approve=False).approved, stage.effects()) == (False, [1, 1, 1])
+        assert stage.run.history()[-1].at >= deadline
 
 
 def test_11_after_the_last_moment(stage):
     stage.park_at_review()
-    CALLS["signal"](stage.client)
+    stage.call("signal")
     stage.kill("worker", after=b'"completed"')
     stored = stage.run.describe()
-    assert (stored.status, stored.state) == ("completed", APPROVED)
-    for command in (stage.run.cancel, stage.run.terminate, lambda: CALLS["suspend"](stage.client)):
+    assert (stored.status, stage.run.result(0)) == ("completed", APPROVED)
+    for command in (stage.run.cancel, stage.run.terminate, lambda: stage.call("suspend")):
         with pytest.raises(errors.AlreadyTerminal):
             command()
     with pytest.raises(errors.AlreadyTerminal):
         stage.run.signal("approval", True)
     assert stage.worker().step() == 0
     assert (stage.run.describe().revision, stage.effects()) == (stored.revision, [1, 1, 1])
+
+
+@only_a_workflow
+@pytest.mark.parametrize("gated", ["last", "refund"], ids=["in its finally", "in its undo"])
+def test_while_a_cancelled_workflow_winds_up(stage, gated):
+    stage.park_at_review(gated=gated)
+    stage.run.cancel()
+    stage.kill_worker_in(gated)
+    assert stage.run.describe().closing == "cancelled"
+    assert len(stage.ledger.entries("refund")) == (gated == "refund")
+    with pytest.raises(errors.RunCancelled):
+        stage.finish(approve=False)
+    assert stage.effects() == [1, 1, 1 + (gated == "last")]
+    assert len(stage.ledger.entries("refund")) == 1 + (gated == "refund")
+    first_key, second_key = stage.ledger.entries(gated)
+    assert first_key == second_key
