@@ -6,6 +6,7 @@ kill their worker. When its runs are finished, the gates are open.
 
 # ruff: noqa: RUF009 (the defaults of `Values` are immutable)
 
+import asyncio
 import dataclasses
 import enum
 import os
@@ -33,19 +34,23 @@ from stepwell import (
     Replace,
     Retry,
     Route,
+    Signal,
     Sleep,
     Wait,
     activity,
     changed,
+    context,
     exists,
     reducers,
     refs,
     register_type,
+    step,
+    workflow,
 )
 
 FAR = datetime(2200, 1, 1, tzinfo=UTC)
 CENTURY = timedelta(days=36_500)
-GATES = ("mended", "late")
+GATES = ("mended", "late", "held")
 AT_ONCE = Retry(2, delay=0)
 
 
@@ -334,8 +339,59 @@ invoice = _invoice("invoice", State, upgrade=lambda old: {"n": old["cents"]})
 bill = _invoice("bill", State)
 """It does not fit the runs of `old_bill`, which are suspended."""
 
+_go = Signal("go")
+
+
+@step(undo=lambda result, name: None)
+def label(name: str) -> str:
+    return f"{name:.<300}"
+
+
+@step
+def refuse(code: int) -> None:
+    raise KeyError(code)
+
+
+@workflow
+async def errand(mode: str) -> list[object]:
+    """It changes an item in place, keeps a long result, and catches a step's exception."""
+    found = [*range(20)]
+    text = await label("first")
+    found[10] = len(await label("second"))
+    try:
+        await refuse(7)
+    except KeyError as error:
+        found.append(error.args[0])
+    try:
+        await Wait(_go)
+    except asyncio.CancelledError:
+        await Wait(_go)
+        raise
+    if mode == "fail":
+        await label("third")
+        raise Fail("its own code fails after a step")
+    return [text, found]
+
+
+@step
+def linger(mode: str) -> str:
+    context().resources.record("linger", mode)
+    context().resources.wait("held")
+    return mode
+
+
+@workflow
+async def overtaken(mode: str) -> str:
+    """It is suspended during its step, so where it goes next is stored with the step's result."""
+    said = await linger(mode)
+    if said == "fail":
+        raise Fail("its own code fails after a step")
+    await Wait(_go)
+    return said
+
+
 _SHARED = [values, wide, part, double, family, plain, saga, unhandled]
-_SHARED += [risky, effect, limited, timers, long]
+_SHARED += [risky, effect, limited, timers, long, errand, overtaken]
 BEFORE_THE_DEPLOY = [*_SHARED, old_invoice, old_bill]
 AFTER_THE_DEPLOY = [*_SHARED, invoice, bill]
 FLOWS = [*AFTER_THE_DEPLOY, old_bill]

@@ -147,6 +147,23 @@ class Maker(contextlib.ExitStack):
         until(lambda: late.describe().evidence)
         self.settled(f.saga, "", "overdue", deadline=1)
 
+    def workflows(self):
+        runs = {
+            mode: self.client.start(f.errand(mode), id=f"errand {mode}")
+            for mode in ("wait", "complete", "fail", "cancel")
+        }
+        self.rest()
+        runs["complete"].signal("go")
+        runs["fail"].signal("go")
+        runs["cancel"].cancel(**SIGNED)
+        self.rest()
+        held = [self.client.start(f.overtaken(m), id=f"overtaken {m}") for m in ("wait", "fail")]
+        until(lambda: len(self.ledger.entries("linger")) == len(held))
+        for run in held:
+            run.suspend(**SIGNED)
+        self.ledger.open("held")
+        until(lambda: not any(run.describe().pending for run in held))
+
     def retention(self):
         self.settled(f.long, "compacted")
         self.admin.prune(history=0)
@@ -198,6 +215,8 @@ class Maker(contextlib.ExitStack):
         runs = [run for _, run in reading.handles(self.client)]
         found = [event for run in runs for entry in run.history() for event in entry.events]
         missing = {cls.__name__ for cls in set(get_args(events.Event)) - set(map(type, found))}
+        patches = [event for event in found if isinstance(event, events.Patched)]
+        missing |= {"splice", "copy"} - {change.op for patch in patches for change in patch.changes}
         found += [folded for run in runs for folded in reading.folds(run)]
         found += [load_content(*row) for row in self.rows("kind, content::text", "inbox")]
         found += [load_result(*row) for row in self.rows("result::text", "evidence")]
@@ -221,7 +240,8 @@ def make(folder, server, ledger):
     with Maker(roles, ledger) as maker:
         for stage in (
             *(maker.deploys, maker.crashes, maker.waits, maker.families, maker.sagas),
-            *(maker.retention, maker.streams, maker.schedules, maker.work_in_progress),
+            *(maker.workflows, maker.retention, maker.streams, maker.schedules),
+            maker.work_in_progress,
         ):
             print(stage.__name__)
             stage()
