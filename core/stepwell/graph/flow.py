@@ -5,7 +5,7 @@ import inspect
 import itertools
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
 import attrs
 
@@ -48,6 +48,11 @@ def _top_level() -> tuple[object, object]:
 
 class Definition(Generic[S, O]):
     """A flow or an activity: what a run runs. It takes an `S` and gives an `O`."""
+
+    if TYPE_CHECKING:
+
+        def _result_for(self, input: S | dict[str, Any], /) -> O:
+            """Tells type checkers what an item of a `Map` must be."""
 
     def __init__(self, parts: Parts) -> None:
         self.name, self._parts = parts.name, parts

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, TypeAlias, overload
 
 import attrs
-from typing_extensions import TypeVar
+from typing_extensions import TypeForm, TypeVar
 
 from stepwell.errors import InvalidArgument
 from stepwell.graph.limit import Limit
@@ -63,14 +63,14 @@ class Signal(Generic[T]):
     ) -> None: ...
     @overload
     def __init__(
-        self: "Signal[Any]", name: str, type: Any, *, keep: bool = ..., was: Names = ...
+        self, name: str, type: TypeForm[T], *, keep: bool = ..., was: Names = ...
     ) -> None: ...
     def __init__(self, name: str, type: Any = None, *, keep: bool = True, was: Names = ()) -> None:
         self.__attrs_init__(check_id("a signal's name", name), type, bool(keep), former_names(was))
 
     @classmethod
     def _of_flow(cls, flow: str, name: str, into: object, keep: bool, was: Names) -> "Signal[Any]":
-        signal = cls(name, None, keep=keep, was=was)
+        signal: Signal[Any] = Signal(name, keep=keep, was=was)
         object.__setattr__(signal, "into", into)
         object.__setattr__(signal, "flow", flow)
         return signal

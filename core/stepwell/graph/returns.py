@@ -6,7 +6,7 @@ from datetime import datetime
 from typing import Any, Generic, Literal, Protocol, TypeAlias, TypedDict, Unpack, overload
 
 import attrs
-from typing_extensions import TypeVar
+from typing_extensions import TypeForm, TypeVar
 
 from stepwell.graph.awaiting import SEGMENT, await_elsewhere
 from stepwell.graph.flow import Definition
@@ -16,6 +16,7 @@ from stepwell.times import Duration
 T_co = TypeVar("T_co", covariant=True, default=Any)
 V = TypeVar("V")
 W = TypeVar("W")
+X = TypeVar("X")
 I_contra = TypeVar("I_contra", contravariant=True)
 R_co = TypeVar("R_co", covariant=True)
 
@@ -101,7 +102,36 @@ class Wait(Parking[T_co]):
     ) -> None: ...
     @overload
     def __init__(
-        self: "Wait[Any]", *signals: Signal | str, **options: Unpack[_Options]
+        self: "Wait[V | W | X]",
+        a: Signal[V],
+        b: Signal[W],
+        c: Signal[X],
+        /,
+        **options: Unpack[_Options],
+    ) -> None: ...
+    # None of the rest may take what those above do, or mypy falls back on it and hides a mistake.
+    @overload
+    def __init__(
+        self: "Wait[Any]", a: str, /, *rest: Signal | str, **options: Unpack[_Options]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Wait[Any]", a: Signal, b: str, /, *rest: Signal | str, **options: Unpack[_Options]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Wait[Any]", a: Signal, b: Signal, c: str, /, **options: Unpack[_Options]
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Wait[Any]",
+        a: Signal,
+        b: Signal,
+        c: Signal | str,
+        d: Signal | str,
+        /,
+        *rest: Signal | str,
+        **options: Unpack[_Options],
     ) -> None: ...
     def __init__(self, *signals: Signal | str, **options: Any) -> None:
         self.__attrs_init__(signals, **options)
@@ -129,7 +159,7 @@ class Ask(Parking[T_co]):
     ) -> None: ...
     @overload
     def __init__(
-        self: "Ask[Any]", prompt: str, type: Any, **options: Unpack[_AskOptions]
+        self: "Ask[V]", prompt: str, type: TypeForm[V], **options: Unpack[_AskOptions]
     ) -> None: ...
     def __init__(self, prompt: str, type: Any = None, **options: Any) -> None:
         self.__attrs_init__(prompt, type, **options)
@@ -214,6 +244,12 @@ class Mappable(Protocol[I_contra, R_co]):
     def __call__(self, input: I_contra, /) -> Call[R_co]: ...
 
 
+class TakesInput(Protocol[I_contra, R_co]):
+    """A flow or an activity."""
+
+    def _result_for(self, input: I_contra, /) -> R_co: ...
+
+
 @attrs.frozen(init=False)
 class Map(Parking[T_co]):
     """`All`, with one call of `target` for each of `inputs`."""
@@ -228,7 +264,7 @@ class Map(Parking[T_co]):
     @overload
     def __init__(
         self: "Map[list[V]]",
-        target: Mappable[W, V] | Definition[W, V],
+        target: Mappable[W, V],
         inputs: Iterable[W],
         *,
         return_exceptions: Literal[False] = False,
@@ -237,8 +273,8 @@ class Map(Parking[T_co]):
     @overload
     def __init__(
         self: "Map[list[V]]",
-        target: Definition[Any, V],
-        inputs: Iterable[dict[str, Any]],
+        target: TakesInput[W, V],
+        inputs: Iterable[W],
         *,
         return_exceptions: Literal[False] = False,
         **options: Unpack[_ManyOptions],
@@ -246,7 +282,16 @@ class Map(Parking[T_co]):
     @overload
     def __init__(
         self: "Map[list[V | Exception]]",
-        target: Mappable[W, V] | Definition[W, V],
+        target: Mappable[W, V],
+        inputs: Iterable[W],
+        *,
+        return_exceptions: bool,
+        **options: Unpack[_ManyOptions],
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Map[list[V | Exception]]",
+        target: TakesInput[W, V],
         inputs: Iterable[W],
         *,
         return_exceptions: bool,

@@ -3,7 +3,17 @@
 import functools
 import inspect
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any, Generic, Literal, ParamSpec, Protocol, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    Never,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    overload,
+)
 
 import attrs
 
@@ -34,6 +44,10 @@ class Function(Definition[dict[str, Any], R], Generic[P, R]):
 
     function: Callable[..., Any]
     parameters: Parameters
+
+    if TYPE_CHECKING:
+        # An item of a `Map` is the function's one argument, and never its input by name.
+        def _result_for(self, input: Never, /) -> R: ...  # type: ignore[override]
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Call[R]:
         """Make a call, which runs when a workflow awaits it or a client starts it."""

@@ -1,7 +1,7 @@
 """Handles on runs. Each method is written once, as an operation on a store."""
 
 from collections.abc import Collection, Mapping
-from typing import Any, Self, Unpack
+from typing import Any, Self, Unpack, overload
 
 from typing_extensions import TypeVar
 
@@ -14,7 +14,9 @@ from stepwell.client.ops import awaiting, blocking
 from stepwell.client.options import StartArguments
 from stepwell.client.receivers import AsyncReceiver, Receiver
 from stepwell.graph.flow import Definition
+from stepwell.graph.parts import Signal
 
+V = TypeVar("V")
 ChildState = TypeVar("ChildState", default=Any)
 ChildOutput = TypeVar("ChildOutput", default=Any)
 
@@ -27,7 +29,6 @@ class Handle(BaseHandle[S, O]):
     history = blocking(reads.history)
     questions = blocking(answers.questions)
     answer = blocking(answers.answer)
-    signal = blocking(commands.signal)
     cancel = blocking(commands.cancel)
     terminate = blocking(commands.terminate)
     suspend = blocking(commands.suspend)
@@ -36,6 +37,23 @@ class Handle(BaseHandle[S, O]):
     state_at = blocking(past.state_at)
     retry = blocking(past.retry)
     export = blocking(past.export)
+
+    @overload
+    def signal(
+        self, signal: Signal[None] | str, *, id: str | None = None, conn: Any = None
+    ) -> bool: ...
+    @overload
+    def signal(
+        self, signal: Signal[V] | str, value: V, *, id: str | None = None, conn: Any = None
+    ) -> bool: ...
+    def signal(
+        self, signal: Signal | str, value: Any = None, *, id: str | None = None, conn: Any = None
+    ) -> bool:
+        """Send a signal, which is stored when this returns, or with `conn` when the caller commits.
+
+        Returns False if a signal with this `id` and content was sent before.
+        """
+        return self._drive(commands.signal(self, signal, value, id=id, conn=conn))  # type: ignore[no-any-return]
 
     def fork(
         self,
@@ -82,7 +100,6 @@ class AsyncHandle(BaseHandle[S, O]):
     history = awaiting(reads.history)
     questions = awaiting(answers.questions)
     answer = awaiting(answers.answer)
-    signal = awaiting(commands.signal)
     cancel = awaiting(commands.cancel)
     terminate = awaiting(commands.terminate)
     suspend = awaiting(commands.suspend)
@@ -91,6 +108,20 @@ class AsyncHandle(BaseHandle[S, O]):
     state_at = awaiting(past.state_at)
     retry = awaiting(past.retry)
     export = awaiting(past.export)
+
+    @overload
+    async def signal(
+        self, signal: Signal[None] | str, *, id: str | None = None, conn: Any = None
+    ) -> bool: ...
+    @overload
+    async def signal(
+        self, signal: Signal[V] | str, value: V, *, id: str | None = None, conn: Any = None
+    ) -> bool: ...
+    async def signal(
+        self, signal: Signal | str, value: Any = None, *, id: str | None = None, conn: Any = None
+    ) -> bool:
+        """`Handle.signal`, awaited."""
+        return await self._drive(commands.signal(self, signal, value, id=id, conn=conn))  # type: ignore[no-any-return]
 
     async def fork(
         self,

@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from typing import Any, TypeVar
+from typing import Any
 
 from stepwell import errors
 from stepwell.client.handles.base import BaseHandle, O, S
@@ -22,22 +22,12 @@ from stepwell.machine.model.results import NodeResult
 from stepwell.machine.model.run import Visit
 from stepwell.values.text import canonical
 
-V = TypeVar("V")
 _NOT_GIVEN: Any = object()
 
 
 def signal(
-    self: BaseHandle[S, O],
-    signal: Signal[V] | str,
-    value: V | None = None,
-    *,
-    id: str | None = None,
-    conn: Any = None,
+    self: BaseHandle[S, O], signal: Signal | str, value: Any, *, id: str | None, conn: Any
 ) -> Op[bool]:
-    """Send a signal, which is stored when this returns, or with `conn` when the caller commits.
-
-    Returns False if a signal with this `id` and content was sent before.
-    """
     id = None if id is None else check_id("a signal's id", id)
     with contextlib.suppress(NeedsAdoption):
         return (yield from self._store.within(conn, _send_signal(self, signal, value, id)))
