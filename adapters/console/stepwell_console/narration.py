@@ -1,12 +1,13 @@
 """Tells what a moment did, a line for each event that matters to a reader."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, assert_never
 
 import attrs
 
-from stepwell import Failure, events
-from stepwell_console.words import brief, cause, counted, shorten, standing
+from stepwell import Failure, HistoryEntry, events
+from stepwell_console.words import OWN_CODE, brief, cause, counted, node, shorten, standing
 
 Tone = Literal["plain", "quiet", "change", "good", "wait", "bad"]
 _MOST_CHILDREN = 3
@@ -19,16 +20,24 @@ class Line:
     failure: Failure | None = None
 
 
-def narrate(happened: Sequence[events.Event]) -> list[Line]:
+def narrate(entry: HistoryEntry, is_workflow: bool) -> list[Line]:
+    if not is_workflow:
+        return _told(entry.events, _lines)
+    return _told(entry.events, functools.partial(_workflow_lines, entry))
+
+
+def _told(
+    happened: Sequence[events.Event], lines: Callable[[events.Event], Iterator[Line]]
+) -> list[Line]:
     """One moment may take the outcomes of thousands of children, so those are only counted."""
     ended = [event for event in happened if isinstance(event, events.ChildEnded)]
     if len(ended) <= _MOST_CHILDREN:
-        return [line for event in happened for line in _lines(event)]
+        return [line for event in happened for line in lines(event)]
     failed = [event for event in ended if event.outcome.failure]
     summary = f"{len(ended):,} children ended" + f", {len(failed):,} in failure" * bool(failed)
     rest = [event for event in happened if not isinstance(event, events.ChildEnded)]
     told = [*failed[:_MOST_CHILDREN], *rest]
-    return [Line(summary), *(line for event in told for line in _lines(event))]
+    return [Line(summary), *(line for event in told for line in lines(event))]
 
 
 def _lines(event: events.Event) -> Iterator[Line]:
@@ -36,6 +45,40 @@ def _lines(event: events.Event) -> Iterator[Line]:
         yield line
     if isinstance(event, events.Patched | events.Adopted | events.Retried):
         yield from (Line(_change(change), "change") for change in event.changes)
+
+
+def _workflow_lines(entry: HistoryEntry, event: events.Event) -> Iterator[Line]:
+    """A workflow's patches are in the engine's terms, so the entry's own summaries stand in."""
+    match event:
+        case events.Started():
+            yield Line(f"started with {brief(event.state['input'])}", "good")
+        case events.Finished(failure=None):
+            if event.node in (results := entry.results):
+                yield Line(f"{event.node} returned {brief(results[event.node])}")
+            for name, value in entry.locals.items():
+                yield Line(f"{name} = {brief(value)}", "change")
+        case events.Finished(failure=Failure() as failure):
+            yield _failing(f"{event.node} raised", failure)
+        case events.Scheduled():
+            # A wait that opens at once has a line of its own.
+            parked = [e.wait.node for e in entry.events if isinstance(e, events.Parked)]
+            if event.node not in (*OWN_CODE, *parked):
+                yield Line(f"next: {event.node}", "quiet")
+        case events.Parked(wait=wait) if wait.signals:
+            yield Line(f"began to wait for the signal {' or '.join(wait.signals)}", "wait")
+        case events.Parked():
+            yield Line(_parked(event).removeprefix(f"{event.wait.node} "), "wait")
+        case events.Resumed():
+            how = {"timeout": "timed out", "error": "failed"}.get(event.outcome, "ended")
+            yield Line(f"{event.node} {how}", "quiet" if how == "ended" else "wait")
+        case events.Returned() if event.node in OWN_CODE:
+            pass  # The failure of the run tells of it.
+        case events.Returned() if not event.result.failure:
+            yield Line(f"{event.node} returned; its result waits for the run to go on", "quiet")
+        case events.ChildEnded() if event.outcome.output and not event.outcome.failure:
+            yield Line(f"child {event.index} returned {brief(event.outcome.output[-1])}")
+        case _:
+            yield from filter(None, [_line(event)])
 
 
 def _change(change: Any) -> str:
@@ -55,7 +98,7 @@ def _change(change: Any) -> str:
 
 
 def subject(event: events.Retrying | events.Stuck | events.Resolved) -> str:
-    return f"the undo of {event.node}" if event.is_undo else event.node
+    return f"the undo of {event.node}" if event.is_undo else node(event.node)
 
 
 def _signed(text: str, reason: str | None, actor: str | None) -> str:

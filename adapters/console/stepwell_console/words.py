@@ -5,10 +5,12 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 from typing import Any, Literal, NamedTuple
 
-from stepwell import Emitted, Failure, ScheduleDescription, Suspension, Waiting
+from stepwell import Emitted, Failure, Question, ScheduleDescription, Suspension, Waiting
 
 _LONGEST_ITEM = 20_000
 _UNITS = [("d", 86_400), ("h", 3_600), ("min", 60), ("s", 1)]
+OWN_CODE = ("(start)", "(resume)")
+"""The nodes that run a workflow's code between its awaits. Its outline leaves them out."""
 
 
 class Remedy(NamedTuple):
@@ -95,6 +97,15 @@ def cause(failure: Failure) -> str:
     return f"{failure.type}: {failure.message}" if failure.type else failure.message
 
 
+def node(name: str) -> str:
+    return "the workflow's code" if name in OWN_CODE else name
+
+
+def answer_label(question: Question) -> str:
+    """A workflow's answer goes to its await, by way of a field that is named after its type."""
+    return "answer" if question.field.startswith("answer ") else question.field
+
+
 def standing(nodes: tuple[str, ...]) -> str:
     return f"{' and '.join(nodes)} may have had an effect that is not undone"
 
@@ -126,7 +137,7 @@ def waiting(wait: Waiting) -> str:
         text += relative(wait.until)
     if wait.unless:
         text += f"; the signal {' or '.join(wait.unless)} ends it early"
-    return f"{wait.node or 'the run'} {text}"
+    return f"{node(wait.node or 'the run')} {text}"
 
 
 def timing(schedule: ScheduleDescription) -> str:

@@ -18,6 +18,7 @@ from stepwell.machine.status import Status
 from stepwell.times import to_datetime
 from stepwell.values import json_schema
 from stepwell.values.containers import ANY
+from stepwell.workflows.frames.loading import simple_locals
 
 S = TypeVar("S")
 
@@ -85,6 +86,16 @@ class HistoryEntry:
             for change in patch.changes
             if change.op == "set" and change.field.startswith(result_field(""))
         }
+
+    @property
+    def locals(self) -> dict[str, Any]:
+        """In a workflow's history: the numbers, texts and the like that the moment gave to locals.
+
+        They are JSON. `state_at` has all locals, with the containers and instances.
+        """
+        patches = (event for event in self.events if isinstance(event, Patched))
+        stored = {c.field: c.value for patch in patches for c in patch.changes if c.op == "set"}
+        return {name: ANY.decode(value) for name, value in simple_locals(stored).items()}
 
 
 @attrs.frozen

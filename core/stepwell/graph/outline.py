@@ -31,6 +31,8 @@ class Outline:
     nodes: tuple[str, ...]
     edges: tuple[OutlineEdge, ...]
     signals: dict[str, dict[str, Any] | None]
+    is_workflow: bool = False
+    """Whether its nodes are the awaits of a function."""
 
     def mermaid(self) -> str:
         """The graph as a Mermaid flowchart."""
@@ -67,6 +69,7 @@ def outline_of(graph: Graph) -> Outline:
         tuple(graph.kind.awaits if graph.kind.is_workflow else graph.document["nodes"]),
         tuple(edges),
         signals,
+        graph.kind.is_workflow,
     )
 
 

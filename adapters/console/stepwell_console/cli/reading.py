@@ -7,6 +7,7 @@ import typer
 from typer import Argument, Option
 
 from stepwell import Description, Emitted, Handle, HistoryEntry, Question, Suspension, events
+from stepwell.errors import DecodeError
 from stepwell_console import words
 from stepwell_console.cli.invocation import Invocation, Labels, RunId, command
 from stepwell_console.cli.printer import NEW_LINE, Cell, Printer, local, plain, styled
@@ -82,7 +83,7 @@ def show(
     elif at is not None:
         out.value(run.state_at(at))
     elif history:
-        _print_moments(out, whole_history(run))
+        _print_moments(out, run, whole_history(run))
     elif out.as_json:
         found = run.describe()
         out.json(
@@ -106,7 +107,7 @@ def watch(
     if output:
         _print_output(out, run.stream(after=after or None))
     else:
-        _print_moments(out, run.watch(after=after))
+        _print_moments(out, run, run.watch(after=after))
     run.result()
 
 
@@ -125,19 +126,29 @@ def _print_output(out: Printer, items: Iterable[Emitted]) -> None:
         out.line()
 
 
-def _print_moments(out: Printer, entries: Iterable[HistoryEntry]) -> None:
+def _print_moments(out: Printer, run: Handle[Any, Any], entries: Iterable[HistoryEntry]) -> None:
+    is_workflow = not out.as_json and _is_workflow(run)
     for entry in entries:
         if out.as_json:
             told = [{"event": type(event).__name__} | plain(event) for event in entry.events]
-            out.json({"revision": entry.revision, "at": entry.at, "events": told})
+            results = {"results": entry.results} if entry.results else {}
+            out.json({"revision": entry.revision, "at": entry.at, "events": told} | results)
             continue
         head = f"{entry.revision:>5}  {local(entry.at)}  "
         cells: list[Cell] = []
-        for line in narrate(entry.events):
+        for line in narrate(entry, is_workflow):
             cells += [styled(head, "quiet"), styled(line.text, line.tone), NEW_LINE]
             head = " " * len(head)
         if cells:
             out.line(*cells[:-1])
+
+
+def _is_workflow(run: Handle[Any, Any]) -> bool:
+    """The history of a run that cannot be described is still worth printing."""
+    try:
+        return run.describe().outline.is_workflow
+    except DecodeError:
+        return False
 
 
 def _print_run(cli: Invocation, run: Handle[Any, Any]) -> None:
@@ -154,9 +165,9 @@ def _print_run(cli: Invocation, run: Handle[Any, Any]) -> None:
         told = words.cause(late.failure) if late.failure else words.brief(late.result)
         _heading(out, f"Too late, attempt {late.attempt} of {late.node} reported", told)
     if failure := found.failure:
-        where = f" in {failure.node}" * bool(failure.node) + f" of {failure.run_id}" * bool(
-            failure.run_id
-        )
+        where = f" in {words.node(failure.node or '')}" * bool(
+            failure.node
+        ) + f" of {failure.run_id}" * bool(failure.run_id)
         _heading(out, f"Failure{where} ({failure.code})", failure.traceback or failure.message)
         if failure.standing:
             _heading(out, "Left standing", words.standing(failure.standing))
@@ -165,11 +176,15 @@ def _print_run(cli: Invocation, run: Handle[Any, Any]) -> None:
         _print_question(cli, run.id, question)
     if len(questions) > 5:
         out.line("There are more questions, which --json lists.")
-    _heading(out, "State", words.indented(found.state, _MOST_SHOWN))
+    _heading(
+        out,
+        "Locals" if found.outline.is_workflow else "State",
+        words.indented(found.state, _MOST_SHOWN),
+    )
     if (result := result_of(run, found).get("result", found.state)) != found.state:
         _heading(out, "Result", words.indented(result, _MOST_SHOWN))
     _heading(out, "Last moments (--history has all)" if after else "Moments")
-    _print_moments(out, last)
+    _print_moments(out, run, last)
 
 
 def _facts(run: Description[Any]) -> list[tuple[str, Cell]]:
@@ -186,7 +201,9 @@ def _facts(run: Description[Any]) -> list[tuple[str, Cell]]:
         ("Labels", " ".join(f"{name}={value}" for name, value in run.labels.items())),
         ("Parent", run.parent or ""),
         ("Fork of", origin),
-        ("Winding up" if run.closing else "At node", ", ".join(run.pending)),
+        ("Winding up" if run.closing else "At node", ", ".join(map(words.node, run.pending))),
+        ("At line", f"{run.source.file}:{run.source.line}" if run.source else ""),
+        ("", styled(run.source.text, "change") if run.source else ""),
         *[("Wait", words.waiting(wait)) for wait in run.waits[:20]],
         ("Unread", words.counted(run.unread, "signal") if run.unread else ""),
         ("Warning", styled(words.unserved(run.unserved), "bad") if run.unserved else ""),

@@ -15,7 +15,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from stepwell import Flow
+from stepwell import Flow, Workflow
 from stepwell.errors import InvalidArgument, printable
 from stepwell_console.cli.exits import Misuse
 from stepwell_console.cli.inputs import imported_flows, imported_resources
@@ -236,7 +236,11 @@ def graph(
 ) -> None:
     """Check a flow, and print its graph."""
     known = imported_flows(flows)
-    found = [one for one in known if one.name == flow or (flow is None and isinstance(one, Flow))]
+    found = [
+        one
+        for one in known
+        if one.name == flow or (flow is None and isinstance(one, Flow | Workflow))
+    ]
     if len(found := known if flow is None and len(known) == 1 else found) != 1:
         raise Misuse(f"give --flow one of {', '.join(one.name for one in known)}")
     if format == "svg":

@@ -31,7 +31,9 @@ Revision = Annotated[int | None, Option(help="Refuse unless the run is still at 
 def start(
     cli: Invocation,
     flow: Annotated[str, Argument(help="The name of a flow that a worker has opened with.")],
-    input: Annotated[str, Argument(help=f"Its first state. {JSON_HELP}")] = "{}",
+    input: Annotated[
+        str, Argument(help=f"Its first state, or arguments by name. {JSON_HELP}")
+    ] = "{}",
     id: NewId = None,
     at: Annotated[str | None, Option(help="Begin at this time, or after this long.")] = None,
     deadline: Annotated[
@@ -239,7 +241,7 @@ def fork(
     cli: Invocation,
     id: RunId,
     revision: Annotated[int, Argument(help="The revision to start from.")],
-    writes: Annotated[str | None, Option(help=f"Fields to write first. {JSON_HELP}")] = None,
+    writes: Annotated[str | None, Option(help=f"Fields or locals to set. {JSON_HELP}")] = None,
     accept: Annotated[
         list[str] | None,
         Option(metavar="NODE", help="A once-effect to repeat, or an undone node to take as done."),

@@ -10,6 +10,7 @@ from stepwell.errors import InvalidArgument, QuestionClosed, RevisionConflict, S
 from stepwell_console.dashboard.viewer import Viewer
 from stepwell_console.forms import form_of
 from stepwell_console.typed import read_json
+from stepwell_console.words import answer_label
 
 
 def answer(viewer: Viewer) -> Response:
@@ -18,7 +19,7 @@ def answer(viewer: Viewer) -> Response:
     question = next((q for q in run.questions() if (q.id, q.visit) == asked), None)
     if question is None:
         raise QuestionClosed("this question is no longer open; the run's timeline says why")
-    value = form_of(question.schema, question.field).read(viewer.form)
+    value = form_of(question.schema, answer_label(question)).read(viewer.form)
     run.answer(question, value, actor=viewer.access.actor)
     return viewer.redirect("run", id=run.id)
 

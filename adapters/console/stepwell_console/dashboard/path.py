@@ -3,6 +3,7 @@
 import copy
 import threading
 from collections import Counter, deque
+from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
@@ -10,6 +11,8 @@ import attrs
 
 from stepwell import END, START, Description, Failure, Handle, HistoryEntry, OutlineEdge, events
 from stepwell_console.narration import subject
+from stepwell_console.words import OWN_CODE
+from stepwell_console.words import node as node_name
 
 _PAGE = 2_000
 _MOST_FAILURES = 20
@@ -47,9 +50,15 @@ class Path:
     _attempts: dict[str, int] = attrs.Factory(dict)
     _noted: dict[str, object] = attrs.Factory(dict)
     _has_begun: bool = False
+    _last_await: tuple[object, str] | None = None
+    """In a workflow: where its code goes on from, and with which outcome."""
+    _crossed: set[OutlineEdge] = attrs.Factory(set)
+    is_workflow: bool = False
 
     def took(self, edge: OutlineEdge) -> bool:
         """Events name no edge. So of two sources that finish together, both count for a target."""
+        if self.is_workflow:
+            return edge in self._crossed
         found = [self._successors.get((source, edge.on)) for source in edge.sources]
         if any(targets is None for targets in found):
             return False
@@ -59,6 +68,33 @@ class Path:
 
     def has_finished(self, source: object) -> bool:
         return (source, "ok") in self._successors
+
+    def follow(self, entry: HistoryEntry, edges: Sequence[OutlineEdge]) -> None:
+        """A workflow may come to its next await some moments after the last one has ended."""
+        is_retry = any(isinstance(event, events.Retried) for event in entry.events)
+        for event in entry.events:
+            match event:
+                case events.Started():
+                    self._last_await = START, "ok"
+                case events.Forked() | events.Baseline():
+                    self._last_await = None
+                case events.Finished() | events.Resumed() if event.node not in OWN_CODE:
+                    self._last_await = event.node, event.outcome
+                case events.Unwinding() if self._last_await:
+                    self._last_await = self._last_await[0], "error"
+                case events.Scheduled() if event.node not in OWN_CODE:
+                    if not is_retry:
+                        self._cross(event.node, edges)
+                    self._last_await = event.node, "ok"
+                case events.Completed():
+                    self._cross(END, edges)
+
+    def _cross(self, target: object, edges: Sequence[OutlineEdge]) -> None:
+        if self._last_await:
+            source, outcome = self._last_await
+            between = [e for e in edges if e.sources == (source,) and e.target == target]
+            alike = [e for e in between if (e.on == "ok") == (outcome == "ok")]
+            self._crossed.update(alike or between)
 
     def add(self, entry: HistoryEntry) -> None:
         outcomes: list[tuple[object, str]] = []
@@ -89,6 +125,10 @@ class Path:
                 case events.Retrying() | events.Stuck():
                     self._note(entry, event.node, event.failure, subject(event))
                     self._attempts[event.node] = self._attempts.get(event.node, 1) + 1
+                case events.Returned(result=result) if event.node in OWN_CODE:
+                    # An exception that came from an await has been noted there.
+                    if result.failure and result.failure.node in (None, *OWN_CODE):
+                        self._note(entry, event.node, result.failure, node_name(event.node))
                 case events.Returned():
                     self._note(entry, event.node, event.result.failure)
                 case events.Failed():
@@ -135,6 +175,8 @@ class Paths:
         path = copy.deepcopy(self._kept.get(key)) or Path()
         if found.revision - path.revision > _MOST_MOMENTS:
             path = Path(found.revision - _MOST_MOMENTS, is_partial=True)
+        outline = found.outline
+        path.is_workflow = outline.is_workflow
         while path.revision < found.revision:
             entries = run.history(
                 after=path.revision, limit=min(found.revision - path.revision, _PAGE)
@@ -143,6 +185,8 @@ class Paths:
                 break
             for entry in entries:
                 path.add(entry)
+                if outline.is_workflow:
+                    path.follow(entry, outline.edges)
         with self._lock:
             self._kept.pop(key, None)
             self._kept[key] = path

@@ -125,6 +125,17 @@ def plain_locals(state: Json) -> dict[str, Json]:
     return {name: plain(stored) for name, stored in roots.items()}
 
 
+def simple_locals(part: Json) -> dict[str, Json]:
+    """Like `plain_locals`, for part of a state. It leaves out all objects that have parts."""
+    texts = {k: v for k, v in part.items() if k.startswith(CELL) and type(v) is str}
+    simple = {
+        key: stored
+        for key, stored in part.items()
+        if is_local(key) and (type(stored) is not list or f"{CELL}{stored[0]}" in texts)
+    }
+    return plain_locals(simple | texts)
+
+
 _OWN = ("__pydantic_", "_attrs_cached_hash", "_stepwell_")
 
 
