@@ -90,6 +90,7 @@ def stages(secured, roles, tmp_path_factory):
     return [Stage(secured, roles, Ledger(tmp_path_factory.mktemp(kind)), kind) for kind in KINDS]
 
 
+only_a_graph = pytest.mark.parametrize("stage", ["graph"], indirect=True)
 only_a_workflow = pytest.mark.parametrize("stage", ["workflow"], indirect=True)
 
 
@@ -131,6 +132,7 @@ def test_04_after_the_child_is_accepted(stage):
     assert len(stage.run.children()) == 1
 
 
+@only_a_graph
 @pytest.mark.parametrize("happened", [False, True], ids=["before the effect", "after the effect"])
 def test_05_after_the_effect_permit(stage, happened):
     stage.start(gated="charge" * happened)
@@ -147,6 +149,7 @@ def test_05_after_the_effect_permit(stage, happened):
 
 @only_a_workflow
 def test_05_after_the_permit_of_a_step_in_the_run_itself(stage):
+    """A child's permit is the same whatever its parent is."""
     stage.start(gated="wire")
     stage.kill_worker_in("wire")
     with stage.worker():
