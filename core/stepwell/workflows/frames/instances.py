@@ -19,11 +19,7 @@ _UNCHANGEABLE = 1 << 8
 def instance_form(name: str, cls: type[Any]) -> Form | None:
     """None for a class that may have state outside its attributes, as one written in C does."""
     if is_named_tuple(cls):
-
-        def fields(value: Any, _: Parts) -> Parts:
-            return flat(zip(cls._fields, value, strict=True))
-
-        return Form(name, fields, lambda parts: cls(**named(parts)), is_mutable=False)
+        return _named_tuple_form(name, cls)
     if cls is not types.SimpleNamespace and not all(map(_is_plain, cls.__mro__[:-1])):
         return None
     slots, defaults = slots_of(cls), dict(_defaults(cls))
@@ -44,6 +40,22 @@ def instance_form(name: str, cls: type[Any]) -> Form | None:
         lambda: _empty(cls),
         fill,
     )
+
+
+def _named_tuple_form(name: str, cls: type[Any]) -> Form:
+    def fields(value: Any, _: Parts) -> Parts:
+        return flat([*zip(cls._fields, value, strict=True), *attributes(value, {}).items()])
+
+    def build(parts: Parts) -> Any:
+        given = getattr(cls, "_field_defaults", {}) | named(parts)
+        if lacking := [field for field in cls._fields if field not in given]:
+            raise Unstorable(f"{name}.{lacking[0]} is new and has no default")
+        # A subclass's own `__new__` has converted the fields once already.
+        value = tuple.__new__(cls, [given.pop(field) for field in cls._fields])
+        set_attributes(value, {}, given)
+        return value
+
+    return Form(name, fields, build, is_mutable=bool(cls.__dictoffset__))
 
 
 def _empty(cls: type[Any]) -> Any:

@@ -1,0 +1,42 @@
+"""Code that could mean something else after a restart than it does in Python."""
+
+import asyncio
+import collections
+import dataclasses
+import json
+import logging
+from typing import Generic, TypeVar
+
+import pydantic
+import pytest
+
+from stepwell import Context, Fail, context, errors, step, workflow
+from stepwell.testing import Runner
+from tests.workflows.running import echo, restarting, stored
+
+
+def as_in_python(function):
+    assert restarting(workflow(function)()).result() == asyncio.run(function())
+
+
+def refusal(function):
+    flow = workflow(function)
+    with pytest.raises(errors.RunFailed, match="InvalidWorkflow.*test_restarts.py") as caught:
+        Runner([flow]).start(flow()).result()
+    return str(caught.value)
+
+
+class Cents(collections.namedtuple("Cents", "amount")):
+    def __new__(cls, euros):
+        return super().__new__(cls, euros * 100)
+
+
+def test_a_named_tuple_is_made_once_and_keeps_its_attributes():
+    async def flow():
+        price = Cents(1)
+        await echo()
+        price.note = "net"
+        await echo()
+        return [price.amount, price.note]
+
+    as_in_python(flow)
