@@ -40,3 +40,20 @@ def test_a_named_tuple_is_made_once_and_keeps_its_attributes():
         return [price.amount, price.note]
 
     as_in_python(flow)
+
+
+@dataclasses.dataclass(frozen=True)
+class Town:
+    name: str
+    roads: set = dataclasses.field(default_factory=set, compare=False)
+
+
+def test_members_of_sets_may_hold_each_other():
+    async def flow():
+        one, other = Town("a"), Town("b" * 100)
+        one.roads.add(other)
+        other.roads.add(one)
+        await echo()
+        return [one in other.roads, other in one.roads]
+
+    as_in_python(flow)

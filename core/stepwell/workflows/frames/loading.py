@@ -59,13 +59,21 @@ class _Loader:
         for number in order:
             if (form := self._form(number)).shell:
                 self.cells[number] = Cell(number, form.shell(), form, [])
-        for number in order:
+        # In a cycle, a set or a dict may come before a key whose hash needs its attributes.
+        for number in sorted(order, key=self._must_wait):
             if (cell := self.cells.get(number)) is None:
                 self._build(number)
             elif cell.form.fill:
                 cell.parts = self._parts(number)
                 cell.form.fill(cell.value, cell.parts)
         return {key: self._value(stored) for key, stored in roots.items()}
+
+    def _must_wait(self, number: int) -> bool:
+        """All must, but an instance that holds only what is there already or is a string."""
+        if (cell := self.cells.get(number)) is None or cell.form.is_container:
+            return True
+        held = (part[0] for part in self._state[cell.key] if type(part) is list)
+        return not all(n in self.cells or self._form(n) is TEXT for n in held)
 
     def _form(self, number: int) -> Form:
         stored = self._state[f"{CELL}{number}"]
