@@ -57,3 +57,27 @@ def test_members_of_sets_may_hold_each_other():
         return [one in other.roads, other in one.roads]
 
     as_in_python(flow)
+
+
+class Wrapped(Exception):
+    def __init__(self, inner):
+        super().__init__("wrapped")
+        self.inner = inner
+
+
+@step
+def wrap() -> None:
+    error = Wrapped(ImportError("gone", name="yaml"))
+    error.itself = (error,)
+    raise error
+
+
+def test_an_exception_keeps_the_exceptions_in_its_attributes():
+    async def flow():
+        try:
+            await wrap()
+        except Wrapped as error:
+            await echo()
+            return [repr(error.inner), error.inner.name]
+
+    as_in_python(flow)

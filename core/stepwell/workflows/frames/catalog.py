@@ -264,7 +264,7 @@ class Catalog:
                     pending += self.form_of(part).parts(part, [])
         except Unstorable:
             return False
-        return not isinstance(value, BaseException)
+        return True
 
 
 def _is_the_users(cls: type) -> bool:

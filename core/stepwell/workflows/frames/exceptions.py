@@ -14,7 +14,13 @@ from stepwell.workflows.frames.instances import attributes, set_attributes, slot
 _LINEAGE = "_stepwell_classes"
 _MESSAGE = "_stepwell_message"
 """The attribute that has the message of a rebuilt exception whose class would give another."""
-_OS_ERROR_FIELDS = ("filename", "filename2")
+_FIELDS: Mapping[type, tuple[str, ...]] = {
+    OSError: ("filename", "filename2"),
+    ImportError: ("name", "path"),
+    AttributeError: ("name",),
+    NameError: ("name",),
+}
+"""What built-in exceptions keep in neither their `args` nor their `__dict__`."""
 
 
 def full_name(cls: type) -> str:
@@ -45,14 +51,10 @@ def exception_form(
     known: Mapping[str, type[BaseException]], can_store: Callable[[Any], bool]
 ) -> Form:
     def parts(error: BaseException, _: Parts) -> Parts:
-        found = attributes(error, slots_of(type(error)))
-        if isinstance(error, OSError):
-            found |= {
-                n: getattr(error, n) for n in _OS_ERROR_FIELDS if getattr(error, n) is not None
-            }
-        cause = error.__cause__ if _has_end(error) else None
-        message, kept = message_of(error), [(k, v) for k, v in found.items() if can_store(v)]
-        args = error.args if can_store(error.args) else None
+        found = _attributes(error)
+        cause = None if _leads_to(error.__cause__, error) else error.__cause__
+        kept = [(k, v) for k, v in found.items() if can_store(v) and not _leads_to(v, error)]
+        message, args = message_of(error), error.args if can_store(error.args) else None
         return [
             "(classes)",
             lineage(type(error)),
@@ -75,10 +77,29 @@ def exception_form(
     return Form("exception", parts, build)
 
 
-def _has_end(error: BaseException | None) -> bool:
-    for _ in range(50):
-        error = error and error.__cause__
-    return error is None
+def _fields(cls: type) -> dict[str, Any]:
+    return {n: vars(base)[n] for base in cls.__mro__ for n in _FIELDS.get(base, ())}
+
+
+def _attributes(error: BaseException) -> dict[str, Any]:
+    fields = {name: field.__get__(error) for name, field in _fields(type(error)).items()}
+    given = {name: value for name, value in fields.items() if value is not None}
+    return given | attributes(error, slots_of(type(error)))
+
+
+def _leads_to(part: object, error: BaseException) -> bool:
+    """Exceptions and tuples are made from their parts, so they cannot hold each other."""
+    pending, seen = [part], set()
+    while pending:
+        if (part := pending.pop()) is error:
+            return True
+        if id(part) not in seen:
+            seen.add(id(part))
+            if isinstance(part, BaseException):
+                pending += [part.__cause__, *part.args, *_attributes(part).values()]
+            elif isinstance(part, tuple):
+                pending += part
+    return False
 
 
 def rebuild(
@@ -115,8 +136,7 @@ def _make(
         base.__init__(error, *args)
     except TypeError:
         error.args = args
-    fields = {n: vars(OSError)[n] for n in _OS_ERROR_FIELDS} if isinstance(error, OSError) else {}
-    set_attributes(error, slots_of(cls) | fields, dict(given))
+    set_attributes(error, _fields(cls) | slots_of(cls), dict(given))
     return error
 
 
