@@ -81,3 +81,49 @@ def test_an_exception_keeps_the_exceptions_in_its_attributes():
             return [repr(error.inner), error.inner.name]
 
     as_in_python(flow)
+
+
+class Plan(pydantic.BaseModel):
+    size: int = pydantic.Field(gt=0)
+    goal: str = ""
+
+    @pydantic.field_validator("goal")
+    @classmethod
+    def check(cls, goal):
+        raise ValueError(f"not {goal}")
+
+
+class Login(pydantic.BaseModel, hide_input_in_errors=True):
+    pin: int
+
+
+@step
+def parse(text: str) -> Plan:
+    return Plan.model_validate_json(text)
+
+
+@pytest.mark.parametrize("text", ["{", "[]", '{"size": 0, "goal": "x"}'])
+@pytest.mark.parametrize("in_step", [False, True])
+def test_a_validation_error_of_pydantic_comes_back(text, in_step):
+    async def flow():
+        try:
+            await parse(text) if in_step else Plan.model_validate_json(text)
+        except pydantic.ValidationError as error:
+            await echo()
+            return [str(error), error.title, json.loads(error.json())]
+
+    as_in_python(flow)
+
+
+def test_an_input_that_pydantic_hides_is_not_stored():
+    @workflow
+    async def flow():
+        try:
+            Login(pin="secret")
+        except pydantic.ValidationError as error:
+            await echo()
+            return error.errors()[0]["type"]
+
+    run = restarting(flow())
+    assert run.result() == "int_parsing"
+    assert "secret" not in "".join(stored(run))

@@ -8,6 +8,7 @@ from typing import Any
 
 from stepwell import errors
 from stepwell.values.shape import Unstorable
+from stepwell.workflows.frames import validation
 from stepwell.workflows.frames.forms import Form, Parts, flat, named
 from stepwell.workflows.frames.instances import attributes, set_attributes, slots_of
 
@@ -52,6 +53,8 @@ def exception_form(
 ) -> Form:
     def parts(error: BaseException, _: Parts) -> Parts:
         found = _attributes(error)
+        if validation.is_validation_error(type(error)) and validation.DETAILS not in found:
+            found[validation.DETAILS] = validation.details_of(error)
         cause = None if _leads_to(error.__cause__, error) else error.__cause__
         kept = [(k, v) for k, v in found.items() if can_store(v) and not _leads_to(v, error)]
         message, args = message_of(error), error.args if can_store(error.args) else None
@@ -131,7 +134,10 @@ def _make(
 ) -> BaseException:
     """The class's own `__init__` may take other arguments than the `args` that it leaves."""
     base: Any = next(base for base in cls.__mro__ if base.__module__ == "builtins")
-    error: BaseException = base.__new__(cls, *args)
+    if validation.is_validation_error(cls):
+        error = validation.from_details(cls, given.get(validation.DETAILS))
+    else:
+        error = base.__new__(cls, *args)
     try:
         base.__init__(error, *args)
     except TypeError:
