@@ -127,3 +127,21 @@ def test_an_input_that_pydantic_hides_is_not_stored():
     run = restarting(flow())
     assert run.result() == "int_parsing"
     assert "secret" not in "".join(stored(run))
+
+
+class Final(Exception):
+    def __init_subclass__(cls):
+        raise TypeError("final")
+
+    def __str__(self):
+        return str(len(self.args[0]))
+
+
+def test_an_exception_that_cannot_be_rebuilt_is_refused_without_a_restart():
+    async def flow():
+        try:
+            raise Final({}.keys())
+        except Final:
+            await echo()
+
+    assert "Final cannot be rebuilt" in refusal(flow)

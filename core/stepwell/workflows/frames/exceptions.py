@@ -58,6 +58,8 @@ def exception_form(
         cause = None if _leads_to(error.__cause__, error) else error.__cause__
         kept = [(k, v) for k, v in found.items() if can_store(v) and not _leads_to(v, error)]
         message, args = message_of(error), error.args if can_store(error.args) else None
+        # If it cannot be made again, that must not come to light only at a restart.
+        rebuild(known, lineage(type(error)), message, args, dict(kept))
         return [
             "(classes)",
             lineage(type(error)),
