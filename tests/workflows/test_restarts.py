@@ -145,3 +145,35 @@ def test_an_exception_that_cannot_be_rebuilt_is_refused_without_a_restart():
             await echo()
 
     assert "Final cannot be rebuilt" in refusal(flow)
+
+
+TRANSIENT = (Wrapped,)
+
+
+def is_transient(error):
+    return isinstance(error, TRANSIENT)
+
+
+def kind_of(error):
+    return [is_transient(error), isinstance(error, json.JSONDecodeError)]
+
+
+@step
+def decode() -> None:
+    json.loads("{")
+
+
+def test_a_helper_knows_the_exceptions_that_it_names():
+    async def flow():
+        kinds = []
+        try:
+            await wrap()
+        except Exception as error:
+            kinds += kind_of(error)
+        try:
+            await decode()
+        except Exception as error:
+            kinds += kind_of(error)
+        return kinds
+
+    as_in_python(flow)

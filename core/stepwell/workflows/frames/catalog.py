@@ -97,6 +97,10 @@ class Catalog:
                     )
         elif isinstance(value, type) or typing.get_origin(value):
             self.add_annotation(value)
+        elif type(value) is types.FunctionType:
+            # In `if is_transient(error)`, a stand-in would fail the helper's `isinstance`.
+            for cls in exceptions.named_by(value, depth=2):
+                self.exceptions.setdefault(exceptions.full_name(cls), cls)
         # A value is stored as such. So is all data inside a container, which a deploy may change.
         is_value = type(value) in (*SCALARS, *_SMALL, tuple, frozenset) or isinstance(
             value, enum.Enum

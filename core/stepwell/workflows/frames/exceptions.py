@@ -2,8 +2,10 @@
 
 import asyncio
 import builtins
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from stepwell import errors
@@ -33,6 +35,31 @@ ALWAYS_KNOWN: Mapping[str, type[BaseException]] = {
     for cls in [*vars(builtins).values(), *vars(errors).values(), asyncio.CancelledError]
     if isinstance(cls, type) and issubclass(cls, BaseException)
 }
+
+
+def named_by(helper: types.FunctionType, depth: int) -> Iterator[type[BaseException]]:
+    """The exception classes that a plain function may test for, itself or through others."""
+    codes, found = [helper.__code__], list[Any]()
+    for code in codes:
+        codes += [inner for inner in code.co_consts if type(inner) is types.CodeType]
+    for cell in helper.__closure__ or ():
+        with contextlib.suppress(ValueError):  # It is not assigned yet.
+            found.append(cell.cell_contents)
+    names, seen = {name for code in codes for name in code.co_names}, set()
+    found += [helper.__globals__.get(name) for name in names]
+    for value in found:
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        # Not `isinstance`, which would wake a lazy proxy.
+        if issubclass(kind := type(value), type) and issubclass(value, BaseException):
+            yield value
+        elif kind is tuple:
+            found += value
+        elif issubclass(kind, types.ModuleType):
+            found += map(vars(value).get, names)
+        elif kind is types.FunctionType and depth:
+            yield from named_by(value, depth - 1)
 
 
 def lineage(cls: type) -> str:
