@@ -177,3 +177,20 @@ def test_a_helper_knows_the_exceptions_that_it_names():
         return kinds
 
     as_in_python(flow)
+
+
+def test_an_undo_gets_an_argument_from_outside_as_it_was():
+    prices, seen = [1], []
+
+    @step(undo=lambda result, amounts: seen.append(amounts))
+    def charge(amounts: list[int]) -> None:
+        seen.append(amounts)
+        prices.append(2)
+
+    @workflow
+    async def flow():
+        await charge(prices)
+        raise Fail("no")
+
+    restarting(flow())
+    assert seen == [[1], [1]]

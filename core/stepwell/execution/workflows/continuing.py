@@ -8,7 +8,12 @@ from stepwell.errors import Failure, InvalidWorkflow, StepwellError
 from stepwell.execution.attempt import AttemptHost
 from stepwell.execution.calls import check_depth
 from stepwell.execution.results import failed, stored_write
-from stepwell.execution.workflows.awaited import finder, request_for, stored_arguments
+from stepwell.execution.workflows.awaited import (
+    copied_arguments,
+    finder,
+    request_for,
+    stored_arguments,
+)
 from stepwell.execution.workflows.view import FrameView
 from stepwell.graph import awaits
 from stepwell.graph.activity import INPUT, OUTPUT
@@ -81,6 +86,8 @@ class Continuation:
                 arguments = stored_arguments(stop.step, awaited, graph.max_bytes)
                 for name, value in awaited.items():
                     roots[ARGUMENT + name] = value
+                    if self._code.catalog.is_constant(value):  # By its name, it could change.
+                        roots[ARGUMENT + name] = copied_arguments(stop.step, arguments)[name]
             else:
                 raise InvalidWorkflow("the name of its step has been given to something else")
             touched = self._touched(segment, before) if frame.has_cells else UNTOUCHED
