@@ -194,3 +194,27 @@ def test_an_undo_gets_an_argument_from_outside_as_it_was():
 
     restarting(flow())
     assert seen == [[1], [1]]
+
+
+def test_an_inner_function_may_be_annotated_with_a_local():
+    async def flow():
+        class Row(dict): ...
+
+        def size(row: Row) -> int:
+            return len(row)
+
+        return await echo(size(Row(a=1)))
+
+    as_in_python(flow)
+
+
+def test_an_inner_function_does_not_lose_its_attributes():
+    async def flow():
+        def count():
+            return getattr(count, "calls", 0)
+
+        count.calls = 1
+        await echo()
+        return count()
+
+    assert "the local 'count'" in refusal(flow)

@@ -73,8 +73,16 @@ def definitions(function: ast.AsyncFunctionDef) -> dict[str, ast.stmt]:
     names = [name for name, _ in bindings(*function.body)] + parameters(function)
     inner = [node for node in ast.walk(function) if isinstance(node, ast.Global | ast.Nonlocal)]
     names += [name for node in inner for name in node.names]
+    stores = (node for node in ast.walk(function) if isinstance(node, ast.Attribute))
+    changed = {getattr(n.value, "id", "") for n in stores if not isinstance(n.ctx, ast.Load)}
     found: dict[str, ast.stmt] = {}
     for statement in filter(_is_repeatable, function.body):
+        if not isinstance(statement, ast.Import | ast.ImportFrom):
+            # Made again, it would lack its attributes, or the locals in its annotations.
+            head = [getattr(statement, field, None) for field in ("args", "returns")]
+            annotated = {name.id for name in _all_reads(filter(None, head))}
+            if bound(statement) & changed or annotated.intersection(names) - found.keys():
+                continue
         if all(names.count(name) == 1 for name in bound(statement)):
             found |= dict.fromkeys(bound(statement), statement)
     return found
