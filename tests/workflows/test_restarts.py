@@ -218,3 +218,28 @@ def test_an_inner_function_does_not_lose_its_attributes():
         return count()
 
     assert "the local 'count'" in refusal(flow)
+
+
+T = TypeVar("T")
+
+
+class Page(pydantic.BaseModel, Generic[T]):
+    items: list[T]
+
+
+def test_a_local_may_be_a_logger_or_a_generic_model():
+    async def flow():
+        log, root, page = logging.getLogger("shop"), logging.getLogger(), Page[int](items=[1])
+        await echo()
+        return [log is logging.getLogger("shop"), root is logging.root, repr(page)]
+
+    as_in_python(flow)
+
+
+def test_a_context_is_never_stored():
+    async def flow():
+        ctx: Context = context()
+        await echo()
+        return ctx.run_id
+
+    assert "call context() again" in refusal(flow)

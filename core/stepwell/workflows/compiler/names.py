@@ -8,6 +8,7 @@ import types
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from stepwell.values.models import is_model
 from stepwell.workflows.compiler import scopes
 from stepwell.workflows.compiler.source import Source
 from stepwell.workflows.compiler.syntax import COMPREHENSIONS
@@ -81,4 +82,8 @@ class Names:
         """All that the function names outside itself, by dotted name."""
         nodes: Iterator[ast.AST] = (node for part in self._tree.body for node in ast.walk(part))
         found = {node: self.value(node, is_certain=False) for node in nodes}
+        for node in found:
+            # `Page[Item]` is a class of its own to Pydantic.
+            if isinstance(node, ast.Subscript) and is_model(found[node.value]):
+                found[node] = self.evaluate(node)
         return {ast.unparse(node): value for node, value in found.items() if value is not UNKNOWN}

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import enum
 import fractions
+import logging
 import math
 import re
 import sys
@@ -18,6 +19,7 @@ import attrs
 from stepwell.errors import StepwellError
 from stepwell.graph.flow import Definition
 from stepwell.graph.parts import Signal
+from stepwell.graph.signatures import NodeContext
 from stepwell.values.annotations import Shapes, unwrapped
 from stepwell.values.custom import REGISTRATIONS
 from stepwell.values.hints import read_hints
@@ -41,6 +43,18 @@ _TAGGED: dict[str, tuple[type, Any, Any]] = {
     shape.name: (shape.cls, shape.encode, shape.decode) for shape in SCALARS.values()
 }
 _TAGGED |= {cls.__name__: (cls, *functions) for cls, functions in _SMALL.items()}
+
+
+def _logger_name(logger: logging.Logger) -> str:
+    if logging.getLogger(logger.name) is not logger:
+        raise Unstorable("a logger can be stored only if it is from logging.getLogger()")
+    return logger.name
+
+
+_TAGGED |= {
+    cls.__name__: (cls, _logger_name, logging.getLogger)
+    for cls in (logging.Logger, logging.RootLogger)
+}
 _BUILT_IN = {**forms.BY_CLASS, **iterators.BY_CLASS}
 
 
@@ -135,8 +149,10 @@ class Catalog:
     def _add_class(self, cls: type[Any]) -> None:
         if issubclass(cls, BaseException):
             self.exceptions[exceptions.full_name(cls)] = cls
-        elif cls in self._classes or (
-            cls not in REGISTRATIONS and (cls in SCALARS or cls in self._forms)
+        elif (
+            issubclass(cls, NodeContext)
+            or cls in self._classes
+            or (cls not in REGISTRATIONS and (cls in SCALARS or cls in self._forms))
         ):
             return
         name = cls.__qualname__.rpartition("<locals>.")[2]
@@ -243,6 +259,8 @@ class Catalog:
         name, cls = type_name(value), type(value)
         if isinstance(value, Iterator | collections.abc.MappingView) and not hasattr(value, "read"):
             return f"a {name} cannot be stored; wrap it in list()"
+        if isinstance(value, NodeContext):
+            return "a context is for one attempt; call context() again after the await"
         if cls is collections.defaultdict:
             return "a defaultdict can be stored only if its factory is a built-in, such as list"
         if callable(value):
