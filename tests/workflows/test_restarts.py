@@ -21,7 +21,7 @@ def as_in_python(function):
 
 def refusal(function):
     flow = workflow(function)
-    with pytest.raises(errors.RunFailed, match="InvalidWorkflow.*test_restarts.py") as caught:
+    with pytest.raises(errors.RunFailed, match=r"InvalidWorkflow.*test_restarts.py") as caught:
         Runner([flow]).start(flow()).result()
     return str(caught.value)
 
@@ -243,3 +243,22 @@ def test_a_context_is_never_stored():
         return ctx.run_id
 
     assert "call context() again" in refusal(flow)
+
+
+class Several(ExceptionGroup):
+    def __new__(cls, members, code):
+        group = super().__new__(cls, f"code {code}", members)
+        group.code = code
+        return group
+
+
+def test_a_group_keeps_the_members_that_it_was_made_with():
+    async def flow():
+        members = [OSError("full")]
+        members[0].errno = 28
+        group = Several(members, 4)
+        members.clear()
+        await echo()
+        return [str(group), group.code, [member.errno for member in group.exceptions]]
+
+    as_in_python(flow)

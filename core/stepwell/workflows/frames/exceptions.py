@@ -18,7 +18,7 @@ _LINEAGE = "_stepwell_classes"
 _MESSAGE = "_stepwell_message"
 """The attribute that has the message of a rebuilt exception whose class would give another."""
 _FIELDS: Mapping[type, tuple[str, ...]] = {
-    OSError: ("filename", "filename2"),
+    OSError: ("errno", "strerror", "filename", "filename2"),
     ImportError: ("name", "path"),
     AttributeError: ("name",),
     NameError: ("name",),
@@ -85,6 +85,8 @@ def exception_form(
         cause = None if _leads_to(error.__cause__, error) else error.__cause__
         kept = [(k, v) for k, v in found.items() if can_store(v) and not _leads_to(v, error)]
         message, args = message_of(error), error.args if can_store(error.args) else None
+        if isinstance(error, BaseExceptionGroup):  # Its `args` are whatever it was called with.
+            args = error.message, list(error.exceptions)
         # If it cannot be made again, that must not come to light only at a restart.
         rebuild(known, lineage(type(error)), message, args, dict(kept))
         return [
