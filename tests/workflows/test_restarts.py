@@ -3,6 +3,7 @@
 import asyncio
 import collections
 import dataclasses
+import itertools
 import json
 import logging
 from typing import Generic, TypeVar
@@ -260,5 +261,16 @@ def test_a_group_keeps_the_members_that_it_was_made_with():
         members.clear()
         await echo()
         return [str(group), group.code, [member.errno for member in group.exceptions]]
+
+    as_in_python(flow)
+
+
+def test_a_loop_may_count_without_end():
+    async def flow():
+        seen = []
+        for turn in itertools.count(1):
+            seen += [await echo(n) for n, _ in zip(itertools.count(turn, -2), "ab")]
+            if turn == 3:
+                return seen
 
     as_in_python(flow)

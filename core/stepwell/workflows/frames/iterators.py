@@ -4,9 +4,11 @@ import collections
 import gc
 import itertools
 import operator
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from stepwell.values.shape import Unstorable
 from stepwell.workflows.frames.forms import Form, Parts
 
 _BROKEN = "broken"
@@ -125,6 +127,13 @@ def _zip_parts(iterator: Any, _: Parts) -> Parts:
     return ["strict", any(strict), *(part for over in several for part in ("over", over))]
 
 
+def _count_parts(iterator: Any, _: Parts) -> Parts:
+    """Only its `repr` tells its place in every version of Python."""
+    if not (found := re.fullmatch(r"count\((-?\d+)(?:, (-?\d+))?\)", repr(iterator))):
+        raise Unstorable("a count can be stored only if it is of ints; write a `while` loop")
+    return ["at", int(found[1]), "step", int(found[2] or 1)]
+
+
 def _forms() -> Iterator[tuple[type, Form]]:
     forward = _form("forward", _index_parts, _by_index(iter))
     start: Any
@@ -145,6 +154,7 @@ def _forms() -> Iterator[tuple[type, Form]]:
         cls = type(start(collections.deque[int]()))
         yield cls, _deque_form(f"of deque {start.__name__}", cls)
     yield enumerate, _form("enumerate", _enumerate_parts, lambda parts: enumerate(*parts[1::2]))
+    yield itertools.count, _form("count", _count_parts, lambda p: itertools.count(*p[1::2]))
     yield zip, _form("zip", _zip_parts, lambda parts: zip(*parts[3::2], strict=parts[1]))
 
 
