@@ -274,3 +274,17 @@ def test_a_loop_may_count_without_end():
                 return seen
 
     as_in_python(flow)
+
+
+class Source(pydantic.BaseModel):
+    page: pydantic.HttpUrl
+    database: pydantic.PostgresDsn
+
+
+def test_a_model_in_a_local_may_hold_urls():
+    async def flow():
+        source = Source(page="https://example.org/a?b=1", database="postgres://a:1,b:2/shop")
+        await echo()
+        return [source.model_dump_json(), source.page.host]
+
+    as_in_python(flow)

@@ -172,6 +172,8 @@ class Catalog:
                 cls if is_flag else cls.__getitem__,
             )
             self._encoders[cls] = name, self._tagged[name][1]
+        elif cls.__module__.startswith("pydantic_core") and cls.__name__.endswith("Url"):
+            self._tagged[name], self._encoders[cls] = (cls, _url_text, cls), (name, _url_text)
         elif not issubclass(cls, BaseException) and (form := instances.instance_form(name, cls)):
             self._add_form(cls, form)
         fields = getattr(cls, "__pydantic_fields__", None)
@@ -287,6 +289,13 @@ class Catalog:
         except Unstorable:
             return False
         return True
+
+
+def _url_text(url: Any) -> str:
+    """Pydantic's URL classes each hold one that has no attributes."""
+    if str(type(url)(text := str(url))) != text:
+        raise Unstorable("this URL would come back changed; keep it as a str")
+    return text
 
 
 def _is_the_users(cls: type) -> bool:
