@@ -120,6 +120,15 @@ async def reading_locals():
     return locals()  # here
 
 
+@compiled("`:=` cannot stand in a definition's head; assign before")
+async def assigning_in_a_default():
+    def scaled(n=(factor := 3)):  # here
+        return n
+
+    await echo(scaled())
+    return factor
+
+
 @compiled("type of an Ask must not depend on a local")
 async def ask_for_a_local(kind):
     await Ask("?", kind)  # here

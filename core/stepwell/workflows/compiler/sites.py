@@ -73,6 +73,12 @@ class Finder:
         for node in own_nodes(*tree.body):
             if isinstance(node, TRIES) and any(n in self.sites for n in own_nodes(*node.body)):
                 self._check_handlers(node.handlers)
+            if isinstance(node, (*FUNCTIONS, ast.ClassDef)):
+                # It would assign a local where no other pass looks for that.
+                body = node.body if isinstance(node.body, list) else [node.body]
+                head = [part for part in ast.iter_child_nodes(node) if part not in body]
+                if any(isinstance(part, ast.NamedExpr) for part in own_nodes(*head)):
+                    self._refuse(node, "`:=` cannot stand in a definition's head; assign before it")
 
     def _refuse(self, node: Any, problem: str) -> None:
         self.faults.append(f"{self._source.place(node.lineno)}: {problem}")
