@@ -271,7 +271,8 @@ def test_a_loop_may_count_without_end():
         for turn in itertools.count(1):
             seen += [await echo(n) for n, _ in zip(itertools.count(turn, -2), "ab")]
             if turn == 3:
-                return seen
+                break
+        return seen
 
     as_in_python(flow)
 
@@ -286,5 +287,21 @@ def test_a_model_in_a_local_may_hold_urls():
         source = Source(page="https://example.org/a?b=1", database="postgres://a:1,b:2/shop")
         await echo()
         return [source.model_dump_json(), source.page.host]
+
+    as_in_python(flow)
+
+
+@pytest.mark.parametrize("given", [b"\xff", object(), float("nan"), "\ud800", {(1, 2): 3}])
+def test_a_validation_error_outlasts_an_input_that_is_not_json(given):
+    @step
+    def check() -> None:
+        Plan(size=given)
+
+    async def flow():
+        try:
+            await check()
+        except pydantic.ValidationError as error:
+            await echo()
+            return [[line["type"], *line["loc"]] for line in error.errors()]
 
     as_in_python(flow)

@@ -153,7 +153,7 @@ def rebuild(
         if message_of(error) != message:
             error = _make(_stand_in(classes, bases), error.args, given or {})
             vars(error)[_MESSAGE] = message
-    except (TypeError, IndexError):
+    except Exception:  # A class's own hooks may raise anything.
         raise Unstorable(
             f"a {names[0]} cannot be rebuilt; catch it where it is raised, and raise your own"
         ) from None

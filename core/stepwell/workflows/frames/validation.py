@@ -18,7 +18,7 @@ def details_of(error: Any) -> str:
     _, (title, _, input_type, hides_input) = error.__reduce__()
     try:
         lines = error.json(include_url=False, include_input=not hides_input)
-    except ValueError:  # An input has no form in JSON.
+    except Exception:  # An input has no form in JSON.
         lines = error.json(include_url=False, include_input=False, include_context=False)
     return json.dumps([title, json.loads(lines), input_type, hides_input])
 
