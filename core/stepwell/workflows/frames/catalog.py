@@ -4,6 +4,7 @@ import collections
 import contextlib
 import enum
 import fractions
+import logging
 import math
 import re
 import sys
@@ -42,6 +43,18 @@ _TAGGED: dict[str, tuple[type, Any, Any]] = {
     shape.name: (shape.cls, shape.encode, shape.decode) for shape in SCALARS.values()
 }
 _TAGGED |= {cls.__name__: (cls, *functions) for cls, functions in _SMALL.items()}
+
+
+def _logger_name(logger: logging.Logger) -> str:
+    if logging.getLogger(logger.name) is not logger:
+        raise Unstorable("a logger can be stored only if it is from logging.getLogger()")
+    return logger.name
+
+
+_TAGGED |= {
+    cls.__name__: (cls, _logger_name, logging.getLogger)
+    for cls in (logging.Logger, logging.RootLogger)
+}
 _BUILT_IN = {**forms.BY_CLASS, **iterators.BY_CLASS}
 
 
@@ -98,6 +111,10 @@ class Catalog:
                     )
         elif isinstance(value, type) or typing.get_origin(value):
             self.add_annotation(value)
+        elif type(value) is types.FunctionType:
+            # In `if is_transient(error)`, a stand-in would fail the helper's `isinstance`.
+            for cls in exceptions.named_by(value, depth=2):
+                self.exceptions.setdefault(exceptions.full_name(cls), cls)
         # A value is stored as such. So is all data inside a container, which a deploy may change.
         is_value = type(value) in (*SCALARS, *_SMALL, tuple, frozenset) or isinstance(
             value, enum.Enum
@@ -130,12 +147,12 @@ class Catalog:
             self._add_class(cls)
 
     def _add_class(self, cls: type[Any]) -> None:
-        if issubclass(cls, NodeContext):
-            return
         if issubclass(cls, BaseException):
             self.exceptions[exceptions.full_name(cls)] = cls
-        elif cls in self._classes or (
-            cls not in REGISTRATIONS and (cls in SCALARS or cls in self._forms)
+        elif (
+            issubclass(cls, NodeContext)
+            or cls in self._classes
+            or (cls not in REGISTRATIONS and (cls in SCALARS or cls in self._forms))
         ):
             return
         name = cls.__qualname__.rpartition("<locals>.")[2]
@@ -155,6 +172,8 @@ class Catalog:
                 cls if is_flag else cls.__getitem__,
             )
             self._encoders[cls] = name, self._tagged[name][1]
+        elif cls.__module__.startswith("pydantic_core") and cls.__name__.endswith("Url"):
+            self._tagged[name], self._encoders[cls] = (cls, _url_text, cls), (name, _url_text)
         elif not issubclass(cls, BaseException) and (form := instances.instance_form(name, cls)):
             self._add_form(cls, form)
         fields = getattr(cls, "__pydantic_fields__", None)
@@ -243,7 +262,7 @@ class Catalog:
         if isinstance(value, Iterator | collections.abc.MappingView) and not hasattr(value, "read"):
             return f"a {name} cannot be stored; wrap it in list()"
         if isinstance(value, NodeContext):
-            return "a context is of one attempt; call context() again after the await"
+            return "a context is for one attempt; call context() again after the await"
         if cls is collections.defaultdict:
             return "a defaultdict can be stored only if its factory is a built-in, such as list"
         if callable(value):
@@ -269,7 +288,14 @@ class Catalog:
                     pending += self.form_of(part).parts(part, [])
         except Unstorable:
             return False
-        return not isinstance(value, BaseException)
+        return True
+
+
+def _url_text(url: Any) -> str:
+    """Pydantic's URL classes each hold one that has no attributes."""
+    if str(type(url)(text := str(url))) != text:
+        raise Unstorable("this URL would come back changed; keep it as a str")
+    return text
 
 
 def _is_the_users(cls: type) -> bool:
