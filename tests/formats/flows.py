@@ -7,6 +7,7 @@ kill their worker. When its runs are finished, the gates are open.
 # ruff: noqa: RUF009 (the defaults of `Values` are immutable)
 
 import asyncio
+import ctypes
 import dataclasses
 import enum
 import os
@@ -154,7 +155,7 @@ def _mark(state, ctx):
     return {"trail": [ctx.node]}
 
 
-def _until_mended(state, ctx):
+def until_mended(state, ctx):
     if not (ctx.resources.directory / "mended").exists():
         raise ValueError("not mended yet")
 
@@ -205,7 +206,7 @@ part = _flow("part", output=F.n)
 @part.node
 def work(state, ctx):
     if state.mode == "fail":
-        _until_mended(state, ctx)
+        until_mended(state, ctx)
     return Wait("go") if state.mode == "wait" else None
 
 
@@ -254,7 +255,7 @@ def _book(state, ctx):
 
 def _undo_book(state, ctx):
     if state.mode == "bad undo":
-        _until_mended(state, ctx)
+        until_mended(state, ctx)
 
 
 saga = _flow("saga")
@@ -266,7 +267,7 @@ def charge(state, ctx):
     if state.mode == "late":
         ctx.resources.wait("late")
     if state.mode == "unknown":
-        _until_mended(state, ctx)
+        until_mended(state, ctx)
     return {"trail": ["charge"], "total": 5}
 
 
@@ -307,6 +308,17 @@ limited = _flow("limited", limits=Limit(concurrency=1, key=F.mode))
 limited.node(_risky, name="work")
 limited.edge(START, "work")
 
+
+def _stall(state, ctx):
+    if not ctx.resources.entries("stalled"):
+        ctx.resources.record("stalled")
+        ctypes.PyDLL(None).pause()  # A `PyDLL` keeps the GIL.
+
+
+stalling = _flow("stalling")
+stalling.node(_stall, name="work")
+stalling.edge(START, "work")
+
 timers = _flow("timers")
 timers.node(lambda state: Sleep(3), name="sleep")
 timers.node(_flaky, name="flaky", retry=Retry(2, delay=3, factor=1.5, max_delay=9, jitter=0))
@@ -322,22 +334,6 @@ long.chain(START, "first", "second", "count")
 long.edge("count", "count", when=F.n < 110)
 long.edge("count", "rest", otherwise=True)
 
-
-def _invoice(name, state, **options):
-    flow = Flow(name, state, **options)
-    flow.signal("go")
-    flow.node(lambda state: None, name="book", undo=lambda state: None)
-    flow.node(lambda state: Wait("go"), name="wait")
-    flow.node(lambda state: Wait("go"), name="again")
-    flow.chain(START, "book", "wait", "again")
-    return flow
-
-
-Cents = attrs.make_class("Cents", {"cents": attrs.field(type=int)})
-old_invoice, old_bill = _invoice("invoice", Cents), _invoice("bill", Cents)
-invoice = _invoice("invoice", State, upgrade=lambda old: {"n": old["cents"]})
-bill = _invoice("bill", State)
-"""It does not fit the runs of `old_bill`, which are suspended."""
 
 _go = Signal("go")
 
@@ -390,8 +386,5 @@ async def overtaken(mode: str) -> str:
     return said
 
 
-_SHARED = [values, wide, part, double, family, plain, saga, unhandled]
-_SHARED += [risky, effect, limited, timers, long, errand, overtaken]
-BEFORE_THE_DEPLOY = [*_SHARED, old_invoice, old_bill]
-AFTER_THE_DEPLOY = [*_SHARED, invoice, bill]
-FLOWS = [*AFTER_THE_DEPLOY, old_bill]
+UNCHANGED = [values, wide, part, double, family, plain, saga, unhandled]
+UNCHANGED += [risky, effect, limited, stalling, timers, long, errand, overtaken]

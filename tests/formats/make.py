@@ -23,6 +23,7 @@ from stepwell.otel import OpenTelemetry
 from stepwell.testing import record_release
 from stepwell_postgres import Admin, Client, Worker, migrate
 from stepwell_postgres.local.server import Server
+from tests.formats import deployed as d
 from tests.formats import flows as f
 from tests.formats import reading
 from tests.formats.flows import State
@@ -32,15 +33,18 @@ from tests.support.waiting import parked, reaching, until
 
 SIGNED = {"reason": "a reason", "actor": "ann"}
 TELEMETRY = OpenTelemetry(tracer_provider=TracerProvider())
-NEVER_STORED = {"Schedule.held"}
-"""It has a column of its own."""
+LEFT_OUT = {
+    "Schedule.held",  # It has a column of its own.
+    "Run.outdated_undos",  # Only runs of format 1 have any, and its fixture has those.
+    "lost_permits",  # Only a failover to a lagging standby fills it.
+}
 
 
 def work(url, directory, flows):
     # Neither this machine's paths nor its name belong in the fixture.
     sys.tracebacklimit, socket.gethostname = 0, lambda: "fixture"
     options = {"lease": 1, "poll": 0.1, "grace": 0.5, "telemetry": TELEMETRY}
-    Worker(url, getattr(f, flows), resources=Ledger(directory), **options).run()
+    Worker(url, getattr(d, flows), resources=Ledger(directory), **options).run()
 
 
 class Maker(contextlib.ExitStack):
@@ -81,9 +85,14 @@ class Maker(contextlib.ExitStack):
 
     def deploys(self):
         self.open_worker("BEFORE_THE_DEPLOY")
-        runs = [self.client.start(x, f.Cents(250), id=x.name) for x in (f.old_invoice, f.old_bill)]
+        runs = [self.client.start(x, d.Cents(250), id=x.name) for x in (d.old_invoice, d.old_bill)]
+        tour = self.settled(d.old_tour)
+        tour.signal("unread 1")
+        tour.signal("enough")
+        reaching(tour, "suspended")
         self.rest()
         self.close_worker()
+        self.admin.adopt([d.tour, f.saga], actor="ann")
         self.open_worker()
         for run in runs:
             run.signal("go")
@@ -100,6 +109,13 @@ class Maker(contextlib.ExitStack):
         self.close_worker()
         abandoned.suspend(**SIGNED)
         self.open_worker()
+
+    def stalls(self):
+        run, stalled = self.start(f.stalling), self.worker
+        until(lambda: self.ledger.entries("stalled"))
+        self.open_worker()
+        reaching(run, "completed")
+        stalled.kill()
 
     def waits(self):
         self.client.start(f.values, f.Values(), id="values")
@@ -221,10 +237,10 @@ class Maker(contextlib.ExitStack):
         found += [load_content(*row) for row in self.rows("kind, content::text", "inbox")]
         found += [load_result(*row) for row in self.rows("result::text", "evidence")]
         found += [load_schedule(*row) for row in self.rows("schedule::text", "schedules")]
-        missing |= reading.unused_fields(found) - NEVER_STORED
+        missing |= reading.unused_fields(found)
         tables = self.rows("tablename", "pg_tables where schemaname = 'stepwell'")
         missing |= {table for (table,) in tables if not self.rows("", table)}
-        if missing:
+        if missing := missing - LEFT_OUT:
             sys.exit(f"the fixture would not use {', '.join(sorted(missing))}")
 
 
@@ -239,8 +255,8 @@ def make(folder, server, ledger):
     migrate(roles.owner, force_rls=True)
     with Maker(roles, ledger) as maker:
         for stage in (
-            *(maker.deploys, maker.crashes, maker.waits, maker.families, maker.sagas),
-            *(maker.workflows, maker.retention, maker.streams, maker.schedules),
+            *(maker.deploys, maker.crashes, maker.stalls, maker.waits, maker.families),
+            *(maker.sagas, maker.workflows, maker.retention, maker.streams, maker.schedules),
             maker.work_in_progress,
         ):
             print(stage.__name__)
@@ -250,11 +266,13 @@ def make(folder, server, ledger):
         dump = subprocess.check_output(
             [server.bin / "pg_dump", "--enable-row-security", roles.owner]
         )
+        # A workflow's settings name its file, and this machine's paths do not belong here.
+        dump = dump.replace(f"{Path(__file__).parents[2]}/".encode(), b"")
         folder.mkdir()
         (folder / "store.sql.gz").write_bytes(gzip.compress(dump, mtime=0))
         (folder / "export.json").write_text(client.run(f.family, "family map").export() + "\n")
         write_json(folder / "contents.json", reading.read_store(client))
-        record_release([*f.FLOWS, f.old_invoice], folder / "releases")
+        record_release(d.ALL_VERSIONS, folder / "releases")
         reading.prepare_to_finish(client, maker.admin, ledger)
         maker.open_worker("FLOWS")
         write_json(folder / "endings.json", reading.finish(client))

@@ -7,9 +7,10 @@ from collections import defaultdict
 from pathlib import Path
 
 from stepwell import format as stored
+from stepwell.graph.flow import programs
 from stepwell.machine import Run
 from stepwell.values.text import canonical, dumps
-from tests.formats.flows import FLOWS, old_invoice
+from tests.formats.deployed import ALL_VERSIONS
 
 FIXTURES = sorted(Path(__file__).parent.glob("format*"))
 
@@ -39,10 +40,14 @@ def _pairs(folder):
         load, dump = getattr(stored, f"load_{kind}"), getattr(stored, f"dump_{kind}")
         texts = [row[kind] for row in rows(folder, table) if row[kind] != r"\N"]
         yield from ((text, dump(load(text))) for text in texts)
-    graphs = {flow.fingerprint: flow.compile().graph for flow in [*FLOWS, old_invoice]}
+    found = [program for flow in ALL_VERSIONS for program in programs([flow]).values()]
+    graphs = {program.graph.fingerprint: program.graph for program in found}
     for row in rows(folder, "flows"):
         graph = graphs[row["fingerprint"]]
-        yield (row["document"], row["settings"]), (canonical(graph.document), dumps(graph.settings))
+        settings = dict(graph.settings)
+        if "lines" in settings:  # A workflow moves as its file is edited.
+            settings["lines"] = json.loads(row["settings"])["lines"]
+        yield (row["document"], row["settings"]), (canonical(graph.document), dumps(settings))
 
 
 def _folds(folder):

@@ -8,7 +8,7 @@ import pytest
 
 from stepwell.testing import Runner, assert_compatible, record_release
 from stepwell_postgres import Admin, Client, Worker, migrate
-from tests.formats import flows, reading
+from tests.formats import deployed, flows, reading
 from tests.formats.rewriting import FIXTURES
 from tests.support.roles import Roles
 
@@ -40,12 +40,12 @@ def test_the_store_migrates_reads_as_it_did_and_its_runs_end_as_they_did(folder,
     with Client(restored.app, poll=0.1) as client, Admin(restored.owner) as admin:
         assert reading.read_store(client) == recorded(folder, "contents.json")
         reading.prepare_to_finish(client, admin, ledger)
-        with Worker(restored.worker, flows.FLOWS, resources=ledger, poll=0.1):
+        with Worker(restored.worker, deployed.FLOWS, resources=ledger, poll=0.1):
             assert reading.finish(client) == recorded(folder, "endings.json")
 
 
 def test_the_export_loads_is_exported_alike_and_ends_as_it_did(folder, ledger):
-    runner = Runner(flows.FLOWS, resources=ledger, auto=False)
+    runner = Runner(deployed.FLOWS, resources=ledger, auto=False)
     run = runner.load(flows.family, folder / "export.json")
     assert json.loads(run.export()) == recorded(folder, "export.json")
     while runner.advance() or run.describe().status != "completed":
@@ -56,9 +56,9 @@ def test_the_export_loads_is_exported_alike_and_ends_as_it_did(folder, ledger):
 
 
 def test_the_flows_have_the_documents_and_fingerprints_that_were_recorded(folder, tmp_path):
-    record_release([*flows.FLOWS, flows.old_invoice], tmp_path)
+    record_release(deployed.ALL_VERSIONS, tmp_path)
     for path in (folder / "releases").iterdir():
         assert (tmp_path / path.name).read_text() == path.read_text()
-    assert_compatible(flows.FLOWS, folder / "releases")
+    assert_compatible(deployed.FLOWS, folder / "releases")
     with pytest.raises(AssertionError, match="field 'cents' is gone"):
-        assert_compatible(flows.bill, folder / "releases")
+        assert_compatible(deployed.bill, folder / "releases")

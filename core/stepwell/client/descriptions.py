@@ -166,7 +166,7 @@ class Description(Generic[S]):
     """The flows that no live worker can serve: its own, or those that it is calling."""
     evidence: tuple[Evidence, ...]
     source: SourceLine | None
-    """For a workflow that has reached an await and not completed."""
+    """The await that a workflow is at, or that it failed at."""
     _decode: Callable[[], S] = attrs.field(repr=False, eq=False)
     _graph: Graph = attrs.field(repr=False, eq=False)
 
