@@ -241,6 +241,6 @@ def test_the_tutorial(page, tmp_path):
             serving.send_signal(signal.SIGTERM)
     assert serving.returncode == 0
     assert not list(tmp_path.glob(".stepwell/**/postmaster.pid"))
-    assert "ship finished" in printed["watch"]
+    assert "ship returned" in printed["watch"]
     assert "shipped" in printed["show"]
     assert '"receipt": "paid-' in printed["show"]

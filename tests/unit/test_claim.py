@@ -1,5 +1,7 @@
 """The states of a claim, driven by hand."""
 
+import contextvars
+
 import pytest
 
 from stepwell import Limit, Sleep
@@ -41,7 +43,7 @@ class Host:
     def attempt(self):
         attempts = self.claim.start_attempts()
         for attempt in attempts:
-            self.claim.reported(attempt, attempt.call())
+            self.claim.reported(attempt, contextvars.copy_context().run(attempt.call))
         return len(attempts)
 
     def propose(self, **options):
