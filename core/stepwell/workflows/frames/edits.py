@@ -20,7 +20,8 @@ def edits(old: Parts, new: Parts) -> list[Edit]:
     """Parts count as the same only if they are the same object."""
     found: list[Edit] = []
     here = there = _common(old, new)
-    while here < len(old) and there < len(new) and len(found) < _MOST_EDITS:
+    # A short rest, such as an iterator's place, is cheaper to write again than to search.
+    while here + _ANCHOR < len(old) and there < len(new) and len(found) < _MOST_EDITS:
         skip = next((s for s in _SKIPS if _is_in_step(old, new, here + s[0], there + s[1])), None)
         if skip is None:
             break
